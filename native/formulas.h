@@ -1,0 +1,80 @@
+// The per-statistic arithmetic that every back end shares, in float64.
+#pragma once
+
+#include <math.h>
+
+#include "pynorm.h"
+
+// Always inlined, so that the linker cannot hand a copy built for one ISA to another's caller.
+#ifdef __CUDACC__
+#define PYNORM_INLINE __host__ __device__ __forceinline__
+#else
+#define PYNORM_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace pynorm {
+
+PYNORM_INLINE constexpr int64_t size_of(DType dtype) {
+  return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
+}
+
+PYNORM_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// m2 is the sum of squared deviations from the mean. Operators that do not centre keep mean = 0.
+struct Moments {
+  double count, mean, m2;
+};
+
+// Chan's update, in the form that keeps the mean of a constant exact. Either side may be empty.
+PYNORM_INLINE Moments merge(Moments a, Moments b) {
+  const double count = a.count + b.count;
+  const double share = count == 0 ? 0 : b.count / count;
+  const double delta = b.mean - a.mean;
+  return {count, a.mean + delta * share, a.m2 + b.m2 + (delta * share) * (delta * a.count)};
+}
+
+// How an operator turns m2 into rstd.
+struct Scaling {
+  bool centred;   // false for RMS and L2
+  bool clamped;   // L2's eps_mode="max"
+  double factor;  // 1 / count, or 1 for L2
+  double eps;
+
+  PYNORM_INLINE double rstd(double m2) const {
+    if (!clamped) return 1 / sqrt(m2 * factor + eps);
+    const double norm = sqrt(m2);
+    return 1 / (norm < eps ? eps : norm);
+  }
+
+  // Backward, dx = rstd * (g - m1 - x̂ * m2) with g = dy * weight. These give m1 from the sum of g
+  // and m2 from the sum of g * x̂. A clamped norm is a constant, so it has no m2.
+  PYNORM_INLINE double m1(double sum) const { return centred ? sum * factor : 0; }
+  PYNORM_INLINE double m2(double sum, double rstd) const {
+    return clamped && rstd >= 1 / eps ? 0 : sum * factor;
+  }
+  // A lone value is its own mean: dx is exactly zero, which rounding would miss.
+  PYNORM_INLINE double dx_gain(double rstd) const { return centred && factor == 1 ? 0 : rstd; }
+};
+
+PYNORM_INLINE Scaling variance_scaling(double count, double eps) {
+  return {true, false, count == 0 ? 0 : 1 / count, eps};
+}
+
+PYNORM_INLINE double batch_variance(Moments batch, bool unbiased) {
+  return batch.m2 / (unbiased ? batch.count - 1 : batch.count);
+}
+
+PYNORM_INLINE double running_average(double running, double batch, double momentum) {
+  return (1 - momentum) * running + momentum * batch;
+}
+
+// ReLU passes a gradient where its stored result was positive, so not where the value before
+// rounding was at or below this. For bfloat16 it is a float32 subnormal.
+PYNORM_INLINE constexpr double relu_threshold(DType dtype) {
+  return dtype == DType::float16    ? 0x1p-25
+         : dtype == DType::bfloat16 ? 0x1p-134
+         : dtype == DType::float32  ? 0x1p-150
+                                    : 0;
+}
+
+}  // namespace pynorm
