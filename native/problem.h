@@ -79,8 +79,8 @@ struct ChannelProblem {
   // channel, then the means and the m2 (forward) or the sums of dy and of dy * x̂ (backward).
   Exchange* exchange;
   Vector x, weight, bias;
-  // Channels that share one value of weight, bias and their gradients: 1 or the group size.
-  int64_t channels_per_weight;
+  // Channels that share one value of each parameter and its gradient: 1 or the group size.
+  int64_t channels_per_weight, channels_per_bias;
 };
 
 struct ChannelForward : ChannelProblem {
