@@ -17,7 +17,8 @@ class Backend {
   virtual void run(const ChannelBackward&, Workspace&) const = 0;
 
   // Copies between any layouts and dtypes. The arrays have one shape, with no axis of length 0 or
-  // 1, in the memory order of `to`, and with neighbouring axes merged where both allow it.
+  // 1, in the memory order of `to`, and with neighbouring axes merged where both allow it. A single
+  // element has no axes.
   virtual void copy(const Array& from, const Array& to, const Context&) const = 0;
   // Sets `count` > 0 dense values.
   virtual void fill(Vector to, int64_t count, double value, const Context&) const = 0;

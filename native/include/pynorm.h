@@ -84,7 +84,10 @@ class Exchange {
 // An operator and its options. Options of other operators are ignored.
 struct Norm {
   explicit Norm(Operator op = Operator::layer)
-      : op(op), eps(op == Operator::rms ? 1e-6 : op == Operator::l2 ? 1e-10 : 1e-5) {}
+      : op(op),
+        eps(op == Operator::rms  ? 1e-6
+            : op == Operator::l2 ? 1e-10
+                                 : 1e-5) {}
 
   Operator op;
   double eps;

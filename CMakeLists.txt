@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.24)
+project(pynorm VERSION 0.1.0 LANGUAGES CXX)
+
+option(PYNORM_PYTHON "Build the Python modules" ${SKBUILD})
+option(PYNORM_OPENMP "Use OpenMP where the compiler has it" ON)
+option(PYNORM_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+# Contraction would let the compiler choose the rounding. The other two flags change no value; they
+# let loops with square roots and comparisons vectorize.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+if(PYNORM_WERROR)
+  set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+endif()
+
+if(PYNORM_PYTHON)
+  include(cmake/python.cmake)
+endif()
+
+add_subdirectory(native)
+
+if(PYNORM_PYTHON)
+  pynorm_add_module(_core pynorm/_core.pyx pynorm Python::NumPy)
+  target_compile_definitions(_core PRIVATE PYNORM_VERSION="${PROJECT_VERSION}")
+endif()

@@ -1,0 +1,117 @@
+// Group, instance and batch norm as (samples, outer, channels, inner), in x's own memory order
+// where that can be.
+#include "canonical.h"
+#include "checks.h"
+
+namespace pynorm {
+namespace {
+
+class ChannelLayout {
+ public:
+  ChannelLayout(const Norm& norm, const Array& x, Staging& staging)
+      : staging_(staging), order_(memory_order(x)) {
+    const int channel = channel_axis(norm, x);
+    const bool per_sample = norm.op != Operator::batch;
+    if (per_sample) order_ = order_.with_innermost(~AxisSet{1});
+    shape = {per_sample ? x.shape[0] : 1, 1, x.shape[channel], 1, group_count(norm, x)};
+    bool inside = shape.channels == 1;
+    for (int axis : order_) {
+      if (axis == channel) {
+        inside = true;
+      } else if (axis != 0 || !per_sample) {
+        (inside ? shape.inner : shape.outer) *= x.shape[axis];
+      }
+    }
+    if (shape.outer == 0 || shape.inner == 0) shape.outer = 0, shape.inner = 1;
+    // An empty batch still has running statistics to report and other ranks to meet.
+    is_trivial = shape.samples == 0 || shape.channels == 0 || (per_sample && shape.outer == 0);
+  }
+
+  const Array& output(const Array& array, bool accumulate = false) const {
+    return staging_.output(array, is_usable(array), order_, accumulate);
+  }
+
+  Vector input(const Array& array, const Array* spare = nullptr) const {
+    return {staging_.input(array, is_usable(array), order_, spare).data, array.dtype};
+  }
+
+  ChannelShape shape;
+  bool is_trivial;
+
+ private:
+  bool is_usable(const Array& array) const { return array && is_dense(array, order_); }
+
+  Staging& staging_;
+  Order order_;
+};
+
+template <class Arrays>
+void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a, const ChannelShape& shape,
+              Staging& staging) {
+  auto sharing = [&](const Array& parameter) {
+    return parameter ? shape.channels / parameter.shape[0] : 1;
+  };
+  const bool is_batch = norm.op == Operator::batch;
+  problem.shape = shape;
+  problem.eps = norm.eps;
+  problem.activation = norm.activation;
+  problem.frozen = is_batch && !norm.training;
+  problem.exchange = is_batch && norm.training ? norm.exchange : nullptr;
+  problem.weight = staging.parameter(a.weight, c_order(a.weight));
+  problem.bias = staging.parameter(a.bias, c_order(a.bias));
+  problem.channels_per_weight = sharing(a.weight);
+  problem.channels_per_bias = sharing(a.bias);
+}
+
+}  // namespace
+
+void run_channel_norm(const Norm& norm, const Forward& a, Staging& staging, Workspace& workspace) {
+  const ChannelLayout layout(norm, a.x, staging);
+  ChannelForward problem;
+  problem.mean = staging.write_statistic(a.mean, c_order(a.mean));
+  problem.rstd = staging.write_statistic(a.rstd, c_order(a.rstd));
+  if (layout.is_trivial) {
+    const int64_t count = layout.shape.samples * layout.shape.groups;
+    staging.fill(problem.mean, count, 0);
+    staging.fill(problem.rstd, count, variance_scaling(0, norm.eps).rstd(0));
+    return;
+  }
+  describe(problem, norm, a, layout.shape, staging);
+  auto running = [&](const Array& array) -> Vector {
+    return problem.frozen ? staging.parameter(array, c_order(array))
+                          : staging.gradient(array, c_order(array), true);
+  };
+  problem.running_mean = running(a.running_mean);
+  problem.running_var = running(a.running_var);
+  problem.momentum = norm.momentum;
+  problem.unbiased = norm.unbiased;
+  const Array& y = layout.output(a.y);
+  problem.y = {y.data, y.dtype};
+  // An exchange may yet fail, and y must then be as it was.
+  problem.x = layout.input(a.x, problem.exchange ? nullptr : &y);
+  workspace.backend.run(problem, workspace);
+}
+
+void run_channel_norm(const Norm& norm, const Backward& a, Staging& staging, Workspace& workspace) {
+  const ChannelLayout layout(norm, a.x, staging);
+  ChannelBackward problem;
+  problem.dweight = staging.gradient(a.dweight, c_order(a.dweight), a.accumulate_dweight);
+  problem.dbias = staging.gradient(a.dbias, c_order(a.dbias), a.accumulate_dbias);
+  if (layout.is_trivial) {
+    staging.clear(problem.dweight, element_count(a.dweight));
+    staging.clear(problem.dbias, element_count(a.dbias));
+    return;
+  }
+  describe(problem, norm, a, layout.shape, staging);
+  if (!a.dx && !a.dweight && !a.dbias && !problem.exchange) return;
+  problem.mean = staging.read_statistic(a.mean, c_order(a.mean));
+  problem.rstd = staging.read_statistic(a.rstd, c_order(a.rstd));
+  problem.accumulate_dx = a.dx && a.accumulate_dx;
+  const Array& dx = layout.output(a.dx, a.accumulate_dx);
+  problem.dx = {dx ? dx.data : nullptr, a.x.dtype};
+  problem.x = layout.input(a.x);
+  problem.dy = layout.input(a.dy, a.accumulate_dx || problem.exchange ? nullptr : &dx);
+  workspace.backend.run(problem, workspace);
+}
+
+}  // namespace pynorm

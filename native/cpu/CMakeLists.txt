@@ -1,0 +1,34 @@
+target_sources(pynorm PRIVATE
+  backend.cpp caching.cpp channel_backward.cpp channel_forward.cpp channel_tiling.cpp copy.cpp
+  feature_backward.cpp feature_forward.cpp isa.cpp parameters.cpp threads.cpp tile.cpp)
+
+find_package(Threads REQUIRED)
+target_link_libraries(pynorm PRIVATE Threads::Threads)
+
+if(PYNORM_OPENMP)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+if(PYNORM_OPENMP AND OpenMP_CXX_FOUND)
+  target_link_libraries(pynorm PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "Building without OpenMP: pynorm will use one thread.")
+endif()
+
+# The kernels are compiled once per instruction set, each into a namespace of its own.
+function(pynorm_add_isa isa)
+  add_library(pynorm_${isa} OBJECT kernels/backward.cpp kernels/forward.cpp kernels/table.cpp)
+  target_include_directories(pynorm_${isa} PRIVATE .. ../include)
+  target_compile_definitions(pynorm_${isa} PRIVATE PYNORM_ISA=${isa})
+  target_compile_options(pynorm_${isa} PRIVATE ${ARGN})
+  target_sources(pynorm PRIVATE $<TARGET_OBJECTS:pynorm_${isa}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  pynorm_add_isa(neon)
+else()
+  pynorm_add_isa(baseline)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  pynorm_add_isa(avx2 -mavx2 -mfma -mf16c)
+  pynorm_add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mbmi2)
+endif()

@@ -1,0 +1,14 @@
+// The CPU back end's work, one function per kind.
+#pragma once
+
+#include "backend.h"
+
+namespace pynorm::cpu {
+
+void solve(const FeatureForward& problem, Workspace& workspace);
+void solve(const FeatureBackward& problem, Workspace& workspace);
+void solve(const ChannelForward& problem, Workspace& workspace);
+void solve(const ChannelBackward& problem, Workspace& workspace);
+void copy(const Array& from, const Array& to);
+
+}  // namespace pynorm::cpu

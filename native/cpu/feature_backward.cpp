@@ -1,0 +1,158 @@
+// Layer, RMS and L2 norm, backward.
+#include "drivers.h"
+#include "feature_tiling.h"
+#include "partial_sums.h"
+#include "schedule.h"
+
+namespace pynorm::cpu {
+namespace {
+
+bool wants_parameters(const FeatureBackward& p) { return p.dweight.data || p.dbias.data; }
+
+// A slot holds a band's gain, then its two sums for each segment; the first become m1 and m2.
+//
+// Where x has too few rows to afford partial sums as long as a row, the schedule takes each segment
+// down all of them, so its sums are whole and go straight to dweight and dbias.
+class Job : public OptionalSteps {
+ public:
+  Job(const FeatureBackward& problem, const FeatureTiling& tiling, const Work& work,
+      const Schedule& schedule, Workspace& workspace)
+      : p_(problem),
+        tiling_(tiling),
+        applied_(tiling.at_least(schedule.least_apply_parts())),
+        weight_(p_.weight, p_.weight_offset, 1, p_, schedule.threads, workspace),
+        by_segment_(work.all_at_once),
+        partials_(by_segment_ ? schedule.threads : wants_parameters(p_) * work.blocks,
+                  by_segment_ ? applied_.length : p_.shape.reduced, p_.scaling.centred, workspace),
+        prefetches_bands_(schedule.fused && 2 * tiling.band_bytes <= kPrefetchedUnitBytes),
+        streams_(should_stream(tiling.bytes, 3) && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
+    reduce_parts = p_.dx.data ? tiling.segments.pieces : 0;
+    apply_parts = applied_.pieces;
+    slot_size = (1 + 2 * reduce_parts) * tiling.bands.length;
+  }
+
+  void reduce(const Task& task, int64_t part) const {
+    const auto band = tiling_.band(task.unit);
+    const Span segment = tiling_.segments[part];
+    Tile tile = tile_of(band, segment);
+    if (!prefetches_bands_) look_ahead(tile);
+    tile.weight = weight_.segment(segment, task.thread);
+    const PartialSums sums = sums_of(task, part);
+    tile.first = sums.first;
+    tile.second = sums.second;
+    run(kGradientSums, tile);
+  }
+
+  void merge(const Task& task) const {
+    if (!p_.dx.data) return;
+    const auto band = tiling_.band(task.unit);
+    PartialSums total = sums_of(task, 0);
+    for (int64_t part = 1; part < reduce_parts; ++part) {
+      absorb(kGradientSums, total, sums_of(task, part), band.inner.count);
+    }
+    const Scaling scaling = p_.scaling;
+    const double* rstd = p_.rstd + band.first_statistic;
+    for (int64_t i = 0; i < band.inner.count; ++i) {
+      task.slot[i] = scaling.dx_gain(rstd[i]);
+      total.first[i] = scaling.m1(total.first[i]);
+      total.second[i] = scaling.m2(total.second[i], rstd[i]);
+    }
+  }
+
+  void apply(const Task& task, int64_t part) const {
+    const auto band = tiling_.band(task.unit);
+    const Span segment = applied_[part];
+    Tile tile = tile_of(band, segment);
+    if (!prefetches_bands_) look_ahead(tile);
+    if (wants_parameters(p_)) sum_parameters(task, segment, tile);  // first: dx may overwrite dy
+    if (!p_.dx.data) return;
+
+    if (prefetches_bands_) {
+      tile.x.ahead = tiling_.to_next(p_.x, band);
+      tile.dy.ahead = tiling_.to_next(p_.dy, band);
+    }
+    tile.addend = tiling_.operand(p_.dtotal, band, segment);
+    tile.addend.ahead = lookahead(tile, tile.addend);
+    tile.out = tiling_.operand(p_.dx, band, segment);
+    tile.streaming = streams_;
+    tile.accumulate = p_.accumulate_dx;
+    tile.weight = weight_.segment(segment, task.thread);
+    const PartialSums merged = sums_of(task, 0);
+    tile.gain = task.slot;
+    tile.m1 = merged.first;
+    tile.m2 = merged.second;
+    run(kInputGradient, tile);
+  }
+
+  void finish() const {
+    if (by_segment_ || !wants_parameters(p_)) return;
+    partials_.total();
+    write_parameters(0, {0, p_.shape.reduced});
+  }
+
+  int64_t reduce_parts, apply_parts, slot_size;
+
+ private:
+  PartialSums sums_of(const Task& task, int64_t part) const {
+    double* first = task.slot + (1 + 2 * part) * tiling_.bands.length;
+    return {first, first + tiling_.bands.length, 0};
+  }
+
+  Tile tile_of(const FeatureTiling::Band& band, Span segment) const {
+    static_assert(kMaxStatistics <= kMaxSegment);
+    Tile tile = tiling_.tile(band, segment);
+    tile.x = tiling_.operand(p_.x, band, segment);
+    tile.dy = tiling_.operand(p_.dy, band, segment);
+    if (p_.mean) tile.mean = p_.mean + band.first_statistic;
+    tile.rstd = p_.from_output ? static_cast<const double*>(constant(1, DType::float64).data)
+                               : p_.rstd + band.first_statistic;
+    return tile;
+  }
+
+  static void look_ahead(Tile& tile) {
+    tile.x.ahead = lookahead(tile, tile.x);
+    tile.dy.ahead = lookahead(tile, tile.dy);
+  }
+
+  void sum_parameters(const Task& task, Span segment, Tile tile) const {
+    const int64_t block = by_segment_ ? task.thread : task.block;
+    const int64_t offset = by_segment_ ? 0 : segment.begin;
+    if (task.is_first) partials_.clear(block, {offset, segment.count});
+    tile.dweight = partials_.dweight(block) + offset;
+    if (p_.scaling.centred) tile.dbias = partials_.dbias(block) + offset;
+    run(kParameterSums, tile);
+    if (by_segment_ && task.is_last) write_parameters(block, segment);
+  }
+
+  void write_parameters(int64_t block, Span span) const {
+    write_gradient(partials_.dweight(block), span, p_.dweight);
+    write_gradient(partials_.dbias(block), span, p_.dbias);
+  }
+
+  const FeatureBackward& p_;
+  const FeatureTiling& tiling_;
+  Split applied_;
+  FeatureParameter weight_;
+  bool by_segment_;
+  GradientPartials partials_;
+  bool prefetches_bands_, streams_;
+};
+
+}  // namespace
+
+void solve(const FeatureBackward& problem, Workspace& workspace) {
+  const FeatureTiling tiling(problem, wants_parameters(problem) ? 8 : 1);
+  Work work{tiling.units, tiling.units, tiling.bytes};
+  if (wants_parameters(problem)) {
+    const int64_t affordable = GradientPartials::affordable_blocks(
+        problem.shape.reduced, problem.scaling.centred, tiling.bytes);
+    work.all_at_once = affordable == 0;
+    work.blocks = std::clamp(affordable, int64_t{1}, tiling.units);
+  }
+  const Schedule schedule(work);
+  const Job job(problem, tiling, work, schedule, workspace);
+  schedule.run(job, workspace);
+  job.finish();
+}
+
+}  // namespace pynorm::cpu

@@ -1,0 +1,128 @@
+// Layer, RMS and L2 norm, forward.
+#include "drivers.h"
+#include "feature_tiling.h"
+#include "partial_sums.h"
+#include "schedule.h"
+
+namespace pynorm::cpu {
+namespace {
+
+// A slot holds a band's rstd, then its mean and m2 for each segment.
+class Job : public OptionalSteps {
+ public:
+  Job(const FeatureForward& problem, const FeatureTiling& tiling, const Schedule& schedule,
+      Workspace& workspace)
+      : p_(problem),
+        tiling_(tiling),
+        applied_(tiling.at_least(schedule.least_apply_parts())),
+        weight_(p_.weight, p_.weight_offset, 1, p_, schedule.threads, workspace),
+        bias_(p_.bias, 0, 0, p_, schedule.threads, workspace),
+        prefetches_bands_(schedule.fused && tiling.band_bytes <= kPrefetchedUnitBytes) {
+    reduce_parts = tiling.segments.pieces;
+    apply_parts = applied_.pieces;
+    slot_size = (1 + 2 * reduce_parts) * tiling.bands.length;
+    const bool is_large = should_stream(tiling.bytes, p_.total.data ? 4 : 2);
+    auto is_read = [&](const FeatureOperand& out) {
+      return out.data == p_.x.data || out.data == p_.residual.data;
+    };
+    streams_y_ = is_large && !is_read(p_.y);
+    if (p_.total.data && is_large && !is_read(p_.total) && prefetches_bands_) {
+      totals_ = workspace.take<char>(schedule.threads * totals_stride());
+    }
+  }
+
+  void reduce(const Task& task, int64_t part) const {
+    const auto band = tiling_.band(task.unit);
+    const Span segment = tiling_.segments[part];
+    Tile tile = tiling_.tile(band, segment);
+    if (p_.residual.data) add_residual(task, band, segment, tile);
+    tile.x = source(task, band, segment);
+    if (!prefetches_bands_ && !p_.residual.data) tile.x.ahead = lookahead(tile, tile.x);
+    const double eps = p_.scaling.clamped ? p_.scaling.eps * p_.scaling.eps : p_.scaling.eps;
+    tile.negligible = eps / (p_.scaling.factor * static_cast<double>(p_.shape.reduced));
+    const PartialSums sums = sums_of(task, part);
+    tile.first = sums.first;
+    tile.second = sums.second;
+    run(kMoments, tile);
+  }
+
+  void merge(const Task& task) const {
+    const auto band = tiling_.band(task.unit);
+    const int64_t count = band.inner.count;
+    PartialSums total = sums_of(task, 0);
+    for (int64_t part = 1; part < reduce_parts; ++part) {
+      // Without a mean, m2 is a plain sum.
+      absorb(p_.scaling.centred ? kMoments : kGradientSums, total, sums_of(task, part), count);
+    }
+    kernels().rstd(p_.scaling, total.second, task.slot, count);
+    if (p_.mean) std::copy_n(total.first, count, p_.mean + band.first_statistic);
+    if (p_.rstd) std::copy_n(task.slot, count, p_.rstd + band.first_statistic);
+  }
+
+  void apply(const Task& task, int64_t part) const {
+    const auto band = tiling_.band(task.unit);
+    const Span segment = applied_[part];
+    Tile tile = tiling_.tile(band, segment);
+    tile.x = source(task, band, segment);
+    if (!prefetches_bands_) {
+      tile.x.ahead = lookahead(tile, tile.x);
+    } else if (!p_.residual.data) {
+      tile.x.ahead = tiling_.to_next(p_.x, band);
+    }
+    tile.out = tiling_.operand(p_.y, band, segment);
+    tile.streaming = streams_y_;
+    tile.weight = weight_.segment(segment, task.thread);
+    tile.bias = bias_.segment(segment, task.thread);
+    tile.mean = sums_of(task, 0).first;
+    tile.rstd = task.slot;
+    run(kNormalize, tile);
+  }
+
+  int64_t reduce_parts, apply_parts, slot_size;
+
+ private:
+  PartialSums sums_of(const Task& task, int64_t part) const {
+    double* first = task.slot + (1 + 2 * part) * tiling_.bands.length;
+    return {first, first + tiling_.bands.length, static_cast<double>(tiling_.segments[part].count)};
+  }
+
+  int64_t totals_stride() const { return ceil_div(tiling_.band_bytes, kCacheLine) * kCacheLine; }
+
+  // What is normalized. A total that is streamed to memory is read back from the thread's copy.
+  Operand source(const Task& task, const FeatureTiling::Band& band, Span segment) const {
+    if (!totals_) return tiling_.operand(p_.total.data ? p_.total : p_.x, band, segment);
+    const FeatureOperand copy{totals_ + task.thread * totals_stride(), p_.x.dtype, 0,
+                              p_.shape.rows ? p_.shape.reduced : 1,
+                              p_.shape.rows ? 1 : tiling_.bands.length};
+    return tiling_.operand(copy, {}, segment);
+  }
+
+  void add_residual(const Task& task, const FeatureTiling::Band& band, Span segment,
+                    Tile tile) const {
+    tile.x = tiling_.operand(p_.x, band, segment);
+    tile.addend = tiling_.operand(p_.residual, band, segment);
+    tile.x.ahead = lookahead(tile, tile.x);
+    tile.addend.ahead = lookahead(tile, tile.addend);
+    tile.out = tiling_.operand(p_.total, band, segment);
+    tile.streaming = totals_;
+    if (totals_) tile.copy = source(task, band, segment);
+    run(kAdd, tile);
+  }
+
+  const FeatureForward& p_;
+  const FeatureTiling& tiling_;
+  Split applied_;
+  FeatureParameter weight_, bias_;
+  bool prefetches_bands_, streams_y_;
+  char* totals_ = nullptr;
+};
+
+}  // namespace
+
+void solve(const FeatureForward& problem, Workspace& workspace) {
+  const FeatureTiling tiling(problem, 1);
+  const Schedule schedule({tiling.units, tiling.units, tiling.bytes});
+  schedule.run(Job(problem, tiling, schedule, workspace), workspace);
+}
+
+}  // namespace pynorm::cpu

@@ -1,0 +1,86 @@
+// Cuts a feature norm into tiles: a band of neighbouring statistics, which is one unit of the
+// schedule, by a segment of the reduced axis, which is one part.
+#pragma once
+
+#include "caching.h"
+#include "parameters.h"
+
+namespace pynorm::cpu {
+
+class FeatureTiling {
+ public:
+  struct Band {
+    int64_t outer;
+    Span inner;
+    int64_t first_statistic;
+  };
+
+  // `least_rows` share each update of dweight, if they fit in cache.
+  FeatureTiling(const FeatureProblem& problem, int64_t least_rows)
+      : shape_(problem.shape), form_(problem.scaling.centred ? Form::centred : Form::uncentred) {
+    const int64_t size = size_of(problem.x.dtype), statistic_bytes = shape_.reduced * size;
+    bytes = shape_.outer * shape_.inner * statistic_bytes;
+    if (shape_.rows) {  // a band stays in the first-level cache
+      const int64_t rows =
+          std::max(16 * kKiB / statistic_bytes,
+                   std::clamp(256 * kKiB / statistic_bytes, int64_t{1}, least_rows));
+      bands = Split::into(shape_.inner, std::min(rows, kMaxStatistics), 16);
+      segments = Split::into(shape_.reduced, kMaxSegment, 64);
+    } else {  // in the second, unless its rows would get too short for memory to deliver well
+      const int64_t columns = std::max(128 * kKiB / statistic_bytes, kKiB / size);
+      bands = Split::into(shape_.inner, std::min(columns, kMaxStatistics), 32);
+      const int64_t rows = std::max<int64_t>(512, 128 * kKiB / (bands.length * size));
+      segments = Split::into(shape_.reduced, std::min(rows, kMaxSegment), 32);
+    }
+    units = shape_.outer * bands.pieces;
+    band_bytes = bands.length * statistic_bytes;
+  }
+
+  Band band(int64_t unit) const {
+    const int64_t outer = shape_.outer == 1 ? 0 : unit / bands.pieces;
+    const Span inner = bands[unit - outer * bands.pieces];
+    return {outer, inner, outer * shape_.inner + inner.begin};
+  }
+
+  Split at_least(int64_t parts) const {
+    if (parts == 1) return segments;
+    const int64_t pieces = ceil_div(segments.pieces, parts) * parts;
+    return Split::into(shape_.reduced, std::min(ceil_div(shape_.reduced, pieces) + 31, kMaxSegment),
+                       32);
+  }
+
+  Tile tile(const Band& band, Span segment) const {
+    Tile tile;
+    tile.across = !shape_.rows;
+    tile.rows = shape_.rows ? band.inner.count : segment.count;
+    tile.width = shape_.rows ? segment.count : band.inner.count;
+    tile.form = form_;
+    return tile;
+  }
+
+  Operand operand(const FeatureOperand& array, const Band& band, Span segment) const {
+    if (!array.data) return {};
+    const int64_t size = size_of(array.dtype);
+    const int64_t offset = band.outer * array.outer_stride + band.inner.begin * array.inner_stride +
+                           segment.begin * array.reduced_stride;
+    return {static_cast<char*>(array.data) + offset * size, array.dtype, 0,
+            (shape_.rows ? array.inner_stride : array.reduced_stride) * size};
+  }
+
+  // In bytes, from a band's values to the same ones of the next.
+  int64_t to_next(const FeatureOperand& array, const Band& band) const {
+    const bool wraps = band.inner.begin + band.inner.count == shape_.inner;
+    return size_of(array.dtype) * (wraps
+                                       ? array.outer_stride - band.inner.begin * array.inner_stride
+                                       : band.inner.count * array.inner_stride);
+  }
+
+  Split bands, segments;
+  int64_t units, bytes, band_bytes;
+
+ private:
+  FeatureShape shape_;
+  Form form_;
+};
+
+}  // namespace pynorm::cpu

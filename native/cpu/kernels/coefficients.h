@@ -1,0 +1,142 @@
+// Turns float64 statistics into the coefficients of the per-element formulas.
+//
+// With the mean split as centre + rest, d = x - centre is exact or nearly so however large the
+// mean is, and x̂, the pre-activation and the x term of dx are each one fused multiply-add of d.
+#pragma once
+
+#include "rows.h"
+
+namespace pynorm::cpu::PYNORM_ISA {
+
+using Mask = decltype(Doubles{} < Doubles{});
+
+inline Doubles magnitude(Doubles v) { return bits_as<Doubles>(bits_as<Mask>(v) & INT64_MAX); }
+
+// Float32's range, with room for what the kernels multiply by. NaN is in range: it is NaN anyway.
+constexpr double kLargest = 0x1p100, kSmallest = 0x1p-100;
+inline Mask is_too_large(Doubles v) { return magnitude(v) > kLargest; }
+inline Mask is_out_of_range(Doubles v) {
+  return is_too_large(v) | ((magnitude(v) < kSmallest) & (v != 0));
+}
+
+// Calls check(i, lanes) on each vector of statistics, and says whether none was too wide for Real.
+template <class Real, class Check>
+bool for_each_statistic(const Tile& tile, int64_t* too_wide, Check check) {
+  Mask found{};
+  for_each_vector<double>(0, tile.statistics(), [&](int64_t i, auto lanes) {
+    const Mask marks = zero_the_rest(check(i, lanes), lanes);
+    if constexpr (std::is_same_v<Real, float>) {
+      store(too_wide + i, marks, Full{});
+      found |= marks;
+    }
+  });
+  return !any(found);
+}
+
+template <class Real, bool across>
+class PerStatistic {
+ public:
+  // Returns the values as they were stored.
+  Doubles set(int64_t i, Doubles v) {
+    const auto rounded = __builtin_convertvector(v, Pack<Real, kLanes<double>>);
+    memcpy(values_ + i, &rounded, sizeof rounded);
+    return get(i);
+  }
+  Doubles get(int64_t i) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      return to_doubles(load<FewFloats>(values_ + i, Full{}));
+    } else {
+      return load<Doubles>(values_ + i, Full{});
+    }
+  }
+  auto row(int64_t index) const { return read_values<across>(values_, index); }
+
+ private:
+  alignas(kCacheLine) Real values_[kMaxStatistics];
+};
+
+// d * slope + intercept.
+template <class Real, bool across, bool has_intercept>
+class Line {
+ public:
+  Mask set(int64_t i, Doubles slope, Doubles intercept) {
+    slope_.set(i, slope);
+    if constexpr (has_intercept) intercept_.set(i, intercept);
+    return is_out_of_range(slope) | is_too_large(intercept);
+  }
+  auto row(int64_t index) const {
+    if constexpr (has_intercept) {
+      return [slope = slope_.row(index), intercept = intercept_.row(index)](Vec<Real> d, int64_t i,
+                                                                            auto lanes) {
+        return fma(d, slope(i, lanes), intercept(i, lanes));
+      };
+    } else {
+      return [slope = slope_.row(index)](Vec<Real> d, int64_t i, auto lanes) {
+        return d * slope(i, lanes);
+      };
+    }
+  }
+
+ private:
+  PerStatistic<Real, across> slope_, intercept_;
+};
+
+constexpr bool is_channel(Form form) { return form >= Form::channel; }
+constexpr bool has_activation(Form form) { return form > Form::channel; }
+
+enum Wanted { kStandard = 1, kAffine = 2, kGradient = 4 };
+
+template <class Format, bool across, Form form>
+struct Coefficients {
+  using Real = typename Format::Real;
+  static constexpr bool centred = form != Form::uncentred;
+
+  // Says whether all of them fit Real.
+  template <int wanted>
+  bool prepare(const Tile& tile, int64_t* too_wide) {
+    return for_each_statistic<Real>(tile, too_wide, [&](int64_t i, auto lanes) {
+      auto get = [&](const double* values) { return load<Doubles>(values + i, lanes); };
+      const Doubles rstd = get(tile.rstd);
+      Mask wide = is_out_of_range(rstd);
+      Doubles rest{}, weight = splat(1.0);
+      if constexpr (centred) {
+        const Doubles mean = get(tile.mean);
+        wide |= is_too_large(mean);
+        const Doubles rounded = centre.set(i, mean);
+        rest = rounded == mean ? Doubles{} : mean - rounded;  // an infinite mean has no rest
+      }
+      if constexpr (is_channel(form)) weight = get(tile.channel_weight);
+      if constexpr (wanted & kStandard) standard.set(i, rstd, -rest * rstd);
+      if constexpr (wanted & kAffine) {
+        const Doubles slope = rstd * weight;
+        wide |= affine.set(i, slope, get(tile.channel_bias) - rest * slope);
+      }
+      if constexpr (wanted & kGradient) {
+        const Doubles gain = get(tile.gain), m1 = get(tile.m1), m2 = get(tile.m2);
+        const Doubles slope = -gain * m2 * rstd;
+        dy_factor.set(i, gain * weight);
+        wide |= is_out_of_range(gain * weight) | is_too_large(m1) | is_too_large(m2) |
+                correction.set(i, slope, -gain * m1 - rest * slope);
+      }
+      return wide;
+    });
+  }
+
+  // A function of (column, lanes) that reads d along one row of x.
+  auto deviations(const Operand& x, int64_t depth, int64_t row) const {
+    if constexpr (centred) {
+      return [x = read_row<Format>(x, depth, row), centre = centre.row(row)](
+                 int64_t i, auto lanes) { return x(i, lanes) - centre(i, lanes); };
+    } else {
+      return read_row<Format>(x, depth, row);
+    }
+  }
+
+  PerStatistic<Real, across> centre;
+  Line<Real, across, centred> standard;  // x̂
+  Line<Real, across, centred> affine;    // x̂ * weight + bias, for channel norms
+  PerStatistic<Real, across> dy_factor;  // dx = g * dy_factor + correction
+  Line<Real, across, centred> correction;
+};
+
+}  // namespace pynorm::cpu::PYNORM_ISA

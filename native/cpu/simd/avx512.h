@@ -1,0 +1,76 @@
+// What vector extensions cannot say, for AVX-512 (F, BW, DQ and VL). See portable.h.
+#pragma once
+
+// GCC 12 warns about the values that its own intrinsics leave undefined on purpose.
+#if !defined(__clang__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+#include <immintrin.h>
+
+#include "pack.h"
+
+namespace pynorm::cpu::PYNORM_ISA {
+
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+inline Floats at_most(Floats v, Floats limit) { return _mm512_min_ps(limit, v); }
+inline Floats at_least(Floats v, Floats limit) { return _mm512_max_ps(limit, v); }
+
+inline Doubles to_doubles(FewFloats v) { return _mm512_cvtps_pd(v); }
+
+inline Floats from_float16(Halves v) { return _mm512_cvtph_ps(bits_as<__m256i>(v)); }
+inline Halves to_float16(Floats v) {
+  return bits_as<Halves>(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Floats from_bfloat16(Halves v) {
+  const Words into_upper_halves = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  return bits_as<Floats>(
+      _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, bits_as<__m512i>(into_upper_halves),
+                                     _mm512_castsi256_si512(bits_as<__m256i>(v))));
+}
+inline Halves to_bfloat16(Floats v) {
+  // The table puts the canonical NaN, which rounding cannot carry into an infinity, for any other.
+  const __m512i bits = bits_as<__m512i>(_mm512_fixupimm_ps(v, v, _mm512_set1_epi32(0x33), 0));
+  const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+  const __m512i rounded = _mm512_mask_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)),
+                                                odd, bits, _mm512_set1_epi32(0x8000));
+  const Vec<uint16_t> upper_halves{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  return bits_as<Halves>(
+      _mm512_castsi512_si256(_mm512_permutexvar_epi16(bits_as<__m512i>(upper_halves), rounded)));
+}
+
+template <class V>
+V load_first(const void* from, int bytes) {
+  const uint32_t mask = _bzhi_u32(~0u, bytes / 2);
+  if constexpr (sizeof(V) == 64) {
+    return bits_as<V>(_mm512_maskz_loadu_epi16(mask, from));
+  } else {
+    return bits_as<V>(_mm256_maskz_loadu_epi16(static_cast<__mmask16>(mask), from));
+  }
+}
+
+template <class V>
+void store_first(void* to, V v, int bytes) {
+  const uint32_t mask = _bzhi_u32(~0u, bytes / 2);
+  if constexpr (sizeof(V) == 64) {
+    _mm512_mask_storeu_epi16(to, mask, bits_as<__m512i>(v));
+  } else {
+    _mm256_mask_storeu_epi16(to, static_cast<__mmask16>(mask), bits_as<__m256i>(v));
+  }
+}
+
+template <class V>
+void store_streaming(void* to, V v) {
+  if constexpr (sizeof(V) == 64) {
+    _mm512_stream_si512(static_cast<__m512i*>(to), bits_as<__m512i>(v));
+  } else {
+    _mm256_stream_si256(static_cast<__m256i*>(to), bits_as<__m256i>(v));
+  }
+}
+
+}  // namespace pynorm::cpu::PYNORM_ISA

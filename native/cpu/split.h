@@ -1,0 +1,35 @@
+// Cuts a range into pieces.
+#pragma once
+
+#include <algorithm>
+
+#include "formulas.h"
+
+namespace pynorm::cpu {
+
+constexpr int64_t kKiB = 1024, kMiB = 1024 * kKiB;
+
+struct Span {
+  int64_t begin, count;
+};
+
+// Pieces of one length, and a last one that may be shorter.
+struct Split {
+  // As even as can be with about `most` in each, and a multiple of `grain` if `most` holds one.
+  static Split into(int64_t total, int64_t most, int64_t grain = 1) {
+    if (total <= most) return {total, total, total > 0};
+    most = std::max<int64_t>(most, 1);
+    if (most < grain) grain = 1;
+    const int64_t pieces = ceil_div(total, most / grain * grain);
+    const int64_t length = ceil_div(ceil_div(total, pieces), grain) * grain;
+    return {total, length, ceil_div(total, length)};
+  }
+
+  Span operator[](int64_t piece) const {
+    return {piece * length, std::min(length, total - piece * length)};
+  }
+
+  int64_t total, length, pieces;
+};
+
+}  // namespace pynorm::cpu
