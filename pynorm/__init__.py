@@ -1,0 +1,57 @@
+"""Layer, RMS, L2, group, instance and batch norm, forward and backward, on CPUs and GPUs."""
+
+from pynorm import _loader  # noqa: F401  # first, so that a broken install explains itself
+
+# isort: split
+from pynorm import _core, reference
+from pynorm._channel_norms import (
+    batch_norm,
+    batch_norm_backward,
+    group_norm,
+    group_norm_backward,
+    instance_norm,
+    instance_norm_backward,
+)
+from pynorm._feature_norms import (
+    add_layer_norm,
+    add_layer_norm_backward,
+    add_rms_norm,
+    add_rms_norm_backward,
+    l2_normalize,
+    l2_normalize_backward,
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+)
+from pynorm._results import Gradients, Stats
+from pynorm._runtime import get_num_threads, info, set_num_threads
+from pynorm._vjp import vjp
+
+__version__ = _core.VERSION
+
+__all__ = [
+    "Gradients",
+    "Stats",
+    "add_layer_norm",
+    "add_layer_norm_backward",
+    "add_rms_norm",
+    "add_rms_norm_backward",
+    "batch_norm",
+    "batch_norm_backward",
+    "get_num_threads",
+    "group_norm",
+    "group_norm_backward",
+    "info",
+    "instance_norm",
+    "instance_norm_backward",
+    "l2_normalize",
+    "l2_normalize_backward",
+    "layer_norm",
+    "layer_norm_backward",
+    "reference",
+    "rms_norm",
+    "rms_norm_backward",
+    "set_num_threads",
+    "vjp",
+]

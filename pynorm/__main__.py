@@ -1,0 +1,3 @@
+from pynorm import _cli
+
+raise SystemExit(_cli.main())

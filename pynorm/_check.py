@@ -1,0 +1,95 @@
+"""`pynorm check`: every operator against the reference, on this machine."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pynorm import _accuracy, _arrays
+from pynorm._results import Array
+
+_Shapes = dict[str, tuple[int, ...]]
+
+_SHAPE = (3, 12, 37, 41)
+_ALONG: _Shapes = {"weight": (41,), "bias": (41,)}
+_ACROSS: _Shapes = {"weight": (12,), "bias": (12,)}
+_RUNNING: _Shapes = {"running_mean": (12,), "running_var": (12,)}
+
+# Operator, the shapes of its arrays after x, and its options.
+_CALLS: list[tuple[str, _Shapes, dict[str, Any]]] = [
+    ("layer_norm", _ALONG, {}),
+    ("layer_norm", _ACROSS, {"axis": 1}),
+    ("rms_norm", {"weight": (37, 41)}, {"axis": (2, 3), "weight_offset": 1.0}),
+    ("l2_normalize", {}, {"eps_mode": "max"}),
+    ("add_layer_norm", {"residual": _SHAPE, **_ALONG}, {}),
+    ("add_rms_norm", {"residual": _SHAPE, "weight": (41,)}, {}),
+    ("group_norm", _ACROSS, {"num_groups": 4, "activation": "silu"}),
+    ("instance_norm", _ACROSS, {}),
+    ("batch_norm", _ACROSS | _RUNNING, {"training": True, "activation": "relu"}),
+    ("batch_norm", _ACROSS | _RUNNING, {"training": False}),
+]
+
+_Transfer = Callable[[Array], Array]
+
+
+def _gpu_transfers() -> tuple[_Transfer, _Transfer]:
+    """To the GPU and back, through PyTorch or else CuPy."""
+    if importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available():
+        torch = importlib.import_module("torch")
+
+        def upload(array: Array) -> Array:  # as integers, which carry bfloat16 too
+            bits = torch.from_numpy(array.view(f"i{array.itemsize}")).cuda()
+            return bits.view(getattr(torch, array.dtype.name))
+
+        def download(tensor: Array) -> Array:
+            bits = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).cpu().numpy()
+            return bits.view(str(tensor.dtype).removeprefix("torch."))
+
+        return upload, download
+    if importlib.util.find_spec("cupy"):
+        cupy = importlib.import_module("cupy")
+        return lambda array: cupy.array(array, order="K"), cupy.asnumpy
+    raise RuntimeError("checking a GPU needs its arrays: install CuPy, or PyTorch with CUDA")
+
+
+def findings(device: str) -> Iterator[tuple[str, dict[str, _accuracy.Finding]]]:
+    """For each operator and dtype, the worst finding per result over layouts and means."""
+    transfers = _gpu_transfers() if device == "cuda" else ()
+    dtypes: list[np.dtype[Any]] = [np.dtype(name) for name in _arrays.DTYPES[:3]]
+    if importlib.util.find_spec("ml_dtypes"):
+        dtypes.append(_arrays.bfloat16_dtype())
+    rng = np.random.default_rng(0)
+    for operator, shapes, options in _CALLS:
+        for dtype in dtypes:
+            worst: dict[str, _accuracy.Finding] = {}
+            for order, mean in ((0, 1, 2, 3), 0), ((0, 2, 3, 1), 100):  # channels first and last
+                stored = rng.normal(mean, 1, [_SHAPE[axis] for axis in order]).astype(dtype)
+                arguments = {"x": stored.transpose(np.argsort(order)), **options}
+                arguments |= {
+                    name: rng.uniform(0.5, 2, s).astype(dtype) for name, s in shapes.items()
+                }
+                call = (operator, arguments, rng.normal(size=_SHAPE).astype(dtype), None)
+                found = _accuracy.judge(*call, _accuracy.run(*call, *transfers))
+                for name, finding in found.items():
+                    worst[name] = max(worst.get(name, finding), finding, key=_share_of_bound)
+            described = ", ".join(f"{name}={value}" for name, value in options.items())
+            yield f"{operator}({described}) {dtype.name}", worst
+
+
+def _share_of_bound(finding: _accuracy.Finding) -> float:
+    return finding.error / finding.bound
+
+
+def check(device: str) -> bool:
+    """Prints a line per operator and dtype, and says whether all were within their bounds."""
+    passed = failed = 0
+    for label, found in findings(device):
+        name = max(found, key=lambda name: _share_of_bound(found[name]))
+        error, bound = found[name]
+        passed, failed = passed + (error <= bound), failed + (not error <= bound)
+        verdict = "ok  " if error <= bound else "MISS"
+        print(f"{verdict} {label:58} {name:12} error {error:.1e}, bound {bound:.1e}")
+    print(f"{passed} within their bounds, {failed} not, on {device}")
+    return failed == 0

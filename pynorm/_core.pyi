@@ -1,0 +1,61 @@
+from collections.abc import Sequence
+from typing import Any
+
+from pynorm._results import Accumulate, Array, Axis, Gradients, Stats
+
+VERSION: str
+
+class Norm:
+    def forward(
+        self,
+        x: Array,
+        weight: Array | None,
+        bias: Array | None,
+        out: Array | None,
+        return_stats: bool,
+        running_mean: Array | None = None,
+        running_var: Array | None = None,
+    ) -> Any: ...
+    def add_forward(
+        self,
+        x: Array,
+        residual: Array,
+        weight: Array | None,
+        bias: Array | None,
+        out: Sequence[Array | None] | None,
+        return_stats: bool,
+    ) -> Any: ...
+    def backward(
+        self,
+        dy: Array,
+        x: Array,
+        stats: Stats | tuple[Array | None, Array],
+        weight: Array | None,
+        bias: Array | None,
+        needs: Sequence[bool],
+        out: Sequence[Array | None] | None,
+        accumulate: Accumulate,
+        dtotal: Array | None = None,
+        from_output: bool = False,
+    ) -> Gradients: ...
+
+def layer(axis: Axis, eps: float) -> Norm: ...
+def rms(axis: Axis, eps: float, weight_offset: float) -> Norm: ...
+def l2(axis: Axis, eps: float, eps_mode: str) -> Norm: ...
+def group(num_groups: int, channel_axis: int, eps: float, activation: str | None) -> Norm: ...
+def instance(channel_axis: int, eps: float, activation: str | None) -> Norm: ...
+def batch(
+    training: bool,
+    channel_axis: int,
+    eps: float,
+    activation: str | None,
+    momentum: float = 0.1,
+    unbiased: bool = True,
+) -> Norm: ...
+def shares_memory(a: Array, b: Array) -> bool: ...
+def set_num_threads(n: int | None) -> None: ...
+def get_num_threads() -> int: ...
+def built_with_openmp() -> bool: ...
+def isa() -> str: ...
+def available_isas() -> list[str]: ...
+def set_isa(name: str) -> None: ...

@@ -1,0 +1,243 @@
+"""Layer, RMS and L2 norm, whose parameters run along the normalized axes."""
+
+from typing import Any
+
+from pynorm import _core
+from pynorm._results import ALL, Accumulate, Array, Axis, EpsMode, Gradients, Needs, Outputs, Stats
+
+
+def layer_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    out: Array | None = None,
+    return_stats: bool = False,
+) -> Any:
+    """y = (x - mean) * rstd * weight + bias, with rstd = 1 / sqrt(var + eps).
+
+    The mean and the biased variance are taken over `axis`, an int or a tuple. `weight` and `bias`
+    have the shape of those axes. Returns y, in `out` if given; with `return_stats`, y and the
+    Stats for `layer_norm_backward`.
+
+    >>> pynorm.layer_norm([[1.0, 3.0]], eps=0)
+    array([[-1.,  1.]])
+    """
+    return _core.layer(axis, eps).forward(x, weight, bias, out, return_stats)
+
+
+def layer_norm_backward(
+    dy: Array,
+    x: Array,
+    stats: Stats,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    needs: Needs = ALL,
+    out: Outputs = None,
+    accumulate: Accumulate = False,
+) -> Gradients:
+    """The gradients of `layer_norm`, from its arguments and statistics.
+
+    With x̂ = (x - mean) * rstd and g = dy * weight: dx = rstd * (g - mean(g) - x̂ * mean(g * x̂)),
+    dweight = Σ dy * x̂ and dbias = Σ dy. In every backward call, a False in `needs` skips that
+    gradient, `out` is (dx, dweight, dbias) with any of them None, and `accumulate` (one bool or
+    three) adds into `out`.
+
+    >>> x, weight = [[1.0, 3.0]], [1.0, 1.0]
+    >>> y, stats = pynorm.layer_norm(x, weight, eps=0, return_stats=True)
+    >>> pynorm.layer_norm_backward([[2.0, 5.0]], x, stats, weight, eps=0).dweight
+    array([-2.,  5.])
+    """
+    return _core.layer(axis, eps).backward(dy, x, stats, weight, bias, needs, out, accumulate)
+
+
+def rms_norm(
+    x: Array,
+    weight: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out: Array | None = None,
+    return_stats: bool = False,
+) -> Any:
+    """y = x * rstd * (weight + weight_offset), with rstd = 1 / sqrt(mean(x²) + eps) over `axis`.
+
+    Without a weight the scale is 1, whatever the offset. Otherwise as `layer_norm`.
+
+    >>> pynorm.rms_norm([1.0, 7.0], [0.0, 1.0], eps=0, weight_offset=1)
+    array([0.2, 2.8])
+    """
+    return _core.rms(axis, eps, weight_offset).forward(x, weight, None, out, return_stats)
+
+
+def rms_norm_backward(
+    dy: Array,
+    x: Array,
+    stats: Stats,
+    weight: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    needs: Needs = ALL,
+    out: Outputs = None,
+    accumulate: Accumulate = False,
+) -> Gradients:
+    """The gradients of `rms_norm`; see `layer_norm_backward` for the keywords.
+
+    With x̂ = x * rstd and g = dy * (weight + weight_offset): dx = rstd * (g - x̂ * mean(g * x̂)) and
+    dweight = Σ dy * x̂.
+
+    >>> y, stats = pynorm.rms_norm([2.0, 2.0], eps=0, return_stats=True)
+    >>> pynorm.rms_norm_backward([1.0, 0.0], [2.0, 2.0], stats, eps=0).dx
+    array([ 0.25, -0.25])
+    """
+    norm = _core.rms(axis, eps, weight_offset)
+    return norm.backward(dy, x, stats, weight, None, needs, out, accumulate)
+
+
+def l2_normalize(
+    x: Array,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-10,
+    eps_mode: EpsMode = "add",
+    out: Array | None = None,
+    return_stats: bool = False,
+) -> Any:
+    """y = x * rstd, which has unit length over `axis`.
+
+    rstd is 1 / sqrt(sum(x²) + eps) for `eps_mode="add"` and 1 / max(sqrt(sum(x²)), eps) for "max".
+    Otherwise as `layer_norm`.
+
+    >>> pynorm.l2_normalize([3.0, 4.0])
+    array([0.6, 0.8])
+    """
+    return _core.l2(axis, eps, eps_mode).forward(x, None, None, out, return_stats)
+
+
+def l2_normalize_backward(
+    dy: Array,
+    x: Array,
+    stats: Stats,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-10,
+    eps_mode: EpsMode = "add",
+    from_output: bool = False,
+    needs: Needs = ALL,
+    out: Outputs = None,
+    accumulate: Accumulate = False,
+) -> Gradients:
+    """The gradient of `l2_normalize`: dx = rstd * (dy - y * sum(dy * y)).
+
+    A norm that "max" clamped is a constant, so there dx = rstd * dy. With `from_output`, pass y in
+    place of x. See `layer_norm_backward` for the other keywords.
+
+    >>> y, stats = pynorm.l2_normalize([3.0, 4.0], return_stats=True)
+    >>> pynorm.l2_normalize_backward([5.0, 0.0], y, stats, from_output=True).dx
+    array([ 0.64, -0.48])
+    """
+    norm = _core.l2(axis, eps, eps_mode)
+    return norm.backward(dy, x, stats, None, None, needs, out, accumulate, None, from_output)
+
+
+def add_layer_norm(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    out: Outputs = None,
+    return_stats: bool = False,
+) -> Any:
+    """total = x + residual, rounded to x's dtype, and y = layer_norm(total), in one pass.
+
+    Returns y and total, then the Stats with `return_stats`. `out` is the pair (y, total).
+
+    >>> pynorm.add_layer_norm([1.0, 1.0], [0.0, 2.0], eps=0)
+    (array([-1.,  1.]), array([1., 3.]))
+    """
+    return _core.layer(axis, eps).add_forward(x, residual, weight, bias, out, return_stats)
+
+
+def add_layer_norm_backward(
+    dy: Array,
+    total: Array,
+    stats: Stats,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    dtotal: Array | None = None,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    needs: Needs = ALL,
+    out: Outputs = None,
+    accumulate: Accumulate = False,
+) -> Gradients:
+    """`layer_norm_backward` at `total`, with `dtotal` added into dx.
+
+    dx is the gradient of both x and residual.
+
+    >>> y, total, stats = pynorm.add_layer_norm([1.0, 1.0], [0.0, 2.0], return_stats=True)
+    >>> pynorm.add_layer_norm_backward([1.0, 1.0], total, stats, dtotal=[4.0, 5.0]).dx
+    array([4., 5.])
+    """
+    norm = _core.layer(axis, eps)
+    return norm.backward(dy, total, stats, weight, bias, needs, out, accumulate, dtotal)
+
+
+def add_rms_norm(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out: Outputs = None,
+    return_stats: bool = False,
+) -> Any:
+    """total = x + residual, rounded to x's dtype, and y = rms_norm(total), in one pass.
+
+    Returns as `add_layer_norm` does.
+
+    >>> pynorm.add_rms_norm([1.0, 3.0], [0.0, 4.0], eps=0)
+    (array([0.2, 1.4]), array([1., 7.]))
+    """
+    norm = _core.rms(axis, eps, weight_offset)
+    return norm.add_forward(x, residual, weight, None, out, return_stats)
+
+
+def add_rms_norm_backward(
+    dy: Array,
+    total: Array,
+    stats: Stats,
+    weight: Array | None = None,
+    *,
+    dtotal: Array | None = None,
+    axis: Axis = -1,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    needs: Needs = ALL,
+    out: Outputs = None,
+    accumulate: Accumulate = False,
+) -> Gradients:
+    """`rms_norm_backward` at `total`, with `dtotal` added into dx.
+
+    dx is the gradient of both x and residual.
+
+    >>> y, total, stats = pynorm.add_rms_norm([1.0, 1.0], [1.0, 1.0], return_stats=True)
+    >>> pynorm.add_rms_norm_backward([1.0, -1.0], total, stats, dtotal=[1.0, 1.0]).dx.round(3)
+    array([1.5, 0.5])
+    """
+    norm = _core.rms(axis, eps, weight_offset)
+    return norm.backward(dy, total, stats, weight, None, needs, out, accumulate, dtotal)

@@ -1,0 +1,116 @@
+"""Declarations of the C++ core."""
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libcpp cimport bool
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+
+cdef extern from "_bridge.h" namespace "pynorm::bridge":
+    void translate()
+    void ask_for_huge_pages(void* data, size_t bytes)
+
+
+cdef extern from "pynorm.h" namespace "pynorm" nogil:
+    enum class DType:
+        float32, float64, float16, bfloat16
+
+    enum class Operator:
+        layer, rms, l2, group, instance, batch
+
+    enum class EpsMode:
+        add, max
+
+    enum class Activation:
+        none, relu, silu
+
+    cppclass Array:
+        void* data
+        DType dtype
+        int ndim
+        int64_t shape[64]
+        int64_t strides[64]
+
+    cppclass Allocator:
+        pass
+
+    cppclass Backend:
+        pass
+
+    cppclass Exchange:
+        pass
+
+    cppclass Context:
+        const Backend* backend
+        int device
+        void* stream
+        Allocator* allocator
+
+    cppclass Norm:
+        Operator op
+        double eps, weight_offset, momentum
+        vector[int64_t] axes
+        EpsMode eps_mode
+        int64_t channel_axis, num_groups
+        Activation activation
+        bool training, unbiased
+        Exchange* exchange
+
+    cppclass Forward:
+        Array x, weight, bias, residual, total, running_mean, running_var, y, mean, rstd
+
+    cppclass Backward:
+        Array dy, x, mean, rstd, weight, bias, dtotal, dx, dweight, dbias
+        bool from_output, accumulate_dx, accumulate_dweight, accumulate_dbias
+
+    Array dense_like(const Array& model, void* data)
+    void forward(const Norm&, const Forward&, const Context&) except +translate
+    void backward(const Norm&, const Backward&, const Context&) except +translate
+    vector[int64_t] statistics_shape(const Norm&, const Array& x) except +translate
+
+    void set_num_threads(int count) except +translate
+    int get_num_threads()
+    bool built_with_openmp()
+    string isa() except +translate
+    vector[string] available_isas() except +translate
+    void set_isa(const string& name) except +translate
+
+
+cdef extern from "_bridge.h" namespace "pynorm::bridge":
+    cppclass CallbackAllocator(Allocator):
+        void* (*callback)(void* owner, size_t bytes) except NULL nogil
+        void* owner
+
+
+cdef extern from "layout.h" namespace "pynorm":
+    int64_t size_of(DType dtype)
+    int64_t element_count(const Array& array)
+
+
+cdef extern from "overlap.h" namespace "pynorm":
+    bool overlap(const Array& a, const Array& b) except +translate
+
+
+cdef extern from "_dlpack.h" namespace "pynorm::dlpack":
+    enum:
+        kCpu, kCuda, kCudaHost, kCudaManaged
+        kInt, kUInt, kFloat, kBfloat, kComplex, kBool
+        kReadOnly, kIsCopied
+
+    struct Tensor:
+        void* data
+        int32_t device_type, device_id, ndim
+        uint8_t code, bits
+        uint16_t lanes
+        int64_t* shape
+        int64_t* strides
+        uint64_t byte_offset
+
+    struct VersionedTensor:
+        uint32_t major
+        uint64_t flags
+        Tensor tensor
+
+    struct ExchangeApi:
+        uint32_t major
+        int (*view)(void* object, Tensor* tensor) except -1

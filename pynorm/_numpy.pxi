@@ -1,0 +1,84 @@
+# NumPy arrays, through its C API: that costs tens of nanoseconds an array where the buffer
+# protocol costs hundreds, and it takes bfloat16 and any number of axes.
+
+cdef extern from "numpy/arrayobject.h":
+    cnp.ndarray PyArray_NewFromDescr(
+        PyTypeObject* subtype, cnp.dtype descr, int ndim, const cnp.npy_intp* shape,
+        const cnp.npy_intp* strides, void* data, int flags, void* parent
+    )
+
+cdef int _bfloat16_number = -1  # known once an array of it has been seen
+cdef list _numpy_dtypes = [np.dtype("float32"), np.dtype("float64"), np.dtype("float16"), None]
+
+
+cdef bint _find_dtype(cnp.ndarray array, native.DType* dtype) except -1:
+    global _bfloat16_number
+    cdef int number = cnp.PyArray_TYPE(array)
+    if number == cnp.NPY_FLOAT32:
+        dtype[0] = native.DType.float32
+    elif number == cnp.NPY_FLOAT64:
+        dtype[0] = native.DType.float64
+    elif number == cnp.NPY_FLOAT16:
+        dtype[0] = native.DType.float16
+    elif number == _bfloat16_number or array.dtype.name == "bfloat16":
+        _bfloat16_number = number
+        dtype[0] = native.DType.bfloat16
+    else:
+        return False
+    return True
+
+
+cdef bint _view_numpy(cnp.ndarray array, native.Array* view) except -1:
+    """Fills the view and returns True if the core can use the array as it lies."""
+    if not (_find_dtype(array, &view.dtype) and cnp.PyArray_ISBEHAVED_RO(array)):
+        return False
+    cdef int axis, shift = 3 if view.dtype == native.DType.float64 else (
+        2 if view.dtype == native.DType.float32 else 1
+    )
+    view.data = cnp.PyArray_DATA(array)
+    view.ndim = cnp.PyArray_NDIM(array)
+    for axis in range(view.ndim):
+        view.shape[axis] = cnp.PyArray_DIM(array, axis)
+        view.strides[axis] = cnp.PyArray_STRIDE(array, axis) >> shift
+    return True
+
+
+cdef cnp.ndarray _usable_copy(str name, cnp.ndarray array):
+    """An aligned copy in this machine's byte order; float64 for integers and booleans."""
+    cdef native.DType dtype
+    if _find_dtype(array, &dtype):
+        return np.array(array, dtype=array.dtype.newbyteorder("="), order="K")
+    if array.dtype.kind in "biu":
+        return np.array(array, dtype=np.float64, order="K")
+    raise unsupported_dtype(name, array.dtype)
+
+
+cdef cnp.ndarray _new_numpy(native.Array* view):
+    """Allocates the array that a dense view describes, and points the view at it."""
+    cdef cnp.npy_intp shape[64]
+    cdef cnp.npy_intp strides[64]
+    cdef cnp.npy_intp size = native.size_of(view.dtype)
+    cdef int axis
+    for axis in range(view.ndim):
+        shape[axis] = view.shape[axis]
+        strides[axis] = view.strides[axis] * size
+    if _numpy_dtypes[<int>view.dtype] is None:
+        _numpy_dtypes[<int>view.dtype] = bfloat16_dtype()
+    cdef cnp.dtype descr = _numpy_dtypes[<int>view.dtype]
+
+    # NumPy aligns to 16 bytes. Starting on a cache line is worth a second object when large.
+    cdef cnp.npy_intp padded = native.element_count(view[0]) * size + 63
+    cdef cnp.ndarray result, memory = None
+    view.data = NULL
+    if padded >= 32768:
+        memory = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
+        view.data = <void*>((<uintptr_t>cnp.PyArray_DATA(memory) + 63) & ~<uintptr_t>63)
+    Py_INCREF(descr)
+    result = PyArray_NewFromDescr(
+        <PyTypeObject*>cnp.ndarray, descr, view.ndim, shape, strides, view.data,
+        0 if memory is None else cnp.NPY_ARRAY_WRITEABLE, NULL
+    )
+    if memory is not None:
+        cnp.set_array_base(result, memory)
+    view.data = cnp.PyArray_DATA(result)
+    return result

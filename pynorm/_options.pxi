@@ -1,0 +1,32 @@
+# Python values as the core's options. The core checks their ranges.
+
+cdef double _real(str name, object value) except? -1:
+    try:
+        return value
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"{name} must be a real number, got {value!r}") from None
+
+
+cdef int64_t _integer(str name, object value, str wanted="an int") except? -1:
+    if isinstance(value, bool) or not PyIndex_Check(value):
+        raise TypeError(f"{name} must be {wanted}, got {value!r}")
+    try:
+        return PyNumber_Index(value)
+    except OverflowError:
+        raise ValueError(f"{name} {value} is out of range") from None
+    except TypeError:
+        raise TypeError(f"{name} must be {wanted}, got {value!r}") from None
+
+
+cdef int _choice(str name, object value, tuple choices) except -1:
+    if (value is None or isinstance(value, str)) and value in choices:
+        return choices.index(value)
+    raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
+cdef tuple _several(str name, object value, int count, str wanted):
+    if not isinstance(value, (tuple, list)):
+        raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}")
+    if len(value) != count:
+        raise ValueError(f"{name} must be {wanted}, got {len(value)} items")
+    return tuple(value)
