@@ -1,0 +1,33 @@
+import pytest
+from cases import DTYPES, LAYOUTS, Case, bits, run
+from table import REGIME_CASES
+
+import pynorm
+
+
+@pytest.mark.parametrize("case", REGIME_CASES, ids=str)
+def test_same_bits_on_any_number_of_threads(backend, set_threads, case):
+    call = case.build()
+    outcomes = []
+    for threads in 1, 2, 3, 7:
+        set_threads(threads)
+        outcomes.append({name: bits(result) for name, result in run(backend, *call).items()})
+        assert [name for name in outcomes[0] if outcomes[0][name] != outcomes[-1][name]] == []
+
+
+@pytest.mark.parametrize("operator", [pynorm.layer_norm, pynorm.rms_norm, pynorm.l2_normalize])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "width"), [(1000, 77), (300, 128), (7, 9001)])
+def test_a_row_depends_on_nothing_else(backend, operator, dtype, rows, width):
+    x = Case("layer_norm", (rows, width), dtype).build()[1]["x"]
+    x[::3] += 50  # neighbours that need a second pass, and one that needs a wider type
+    x[5] *= 100 if dtype == "float16" else 1e30
+
+    def normalized(part):
+        return bits(backend.download(operator(backend.upload(part))))
+
+    whole = normalized(x)
+    for size in 1, 255:
+        assert b"".join(normalized(x[i : i + size]) for i in range(0, rows, size)) == whole
+    for layout in "one_in", "cut_rows":
+        assert normalized(LAYOUTS[layout](x)) == whole
