@@ -27,9 +27,14 @@ if(PYNORM_PYTHON)
   include(cmake/python.cmake)
 endif()
 
+include(cmake/cuda.cmake)
+
 add_subdirectory(native)
 
 if(PYNORM_PYTHON)
   pynorm_add_module(_core pynorm/_core.pyx pynorm Python::NumPy)
   target_compile_definitions(_core PRIVATE PYNORM_VERSION="${PROJECT_VERSION}")
+  if(PYNORM_HAS_CUDA)
+    pynorm_add_module(_cuda pynorm/_cuda.pyx pynorm::cuda)
+  endif()
 endif()

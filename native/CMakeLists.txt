@@ -8,3 +8,6 @@ target_include_directories(pynorm
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_subdirectory(cpu)
+if(PYNORM_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()

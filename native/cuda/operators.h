@@ -1,0 +1,16 @@
+// The entry points of the kernels. Each only queues work.
+#pragma once
+
+#include "queue.h"
+
+namespace pynorm::cuda {
+
+void run(const FeatureForward&, const Queue&, Workspace&);
+void run(const FeatureBackward&, const Queue&, Workspace&);
+void run(const ChannelForward&, const Queue&, Workspace&);
+void run(const ChannelBackward&, const Queue&, Workspace&);
+
+void copy(const Array& from, const Array& to, const Queue&);
+void fill(Vector to, int64_t count, double value, const Queue&);
+
+}  // namespace pynorm::cuda

@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "queue.h"
+
+namespace pynorm::cuda {
+
+// Never launched: it shows what this build's code can do on a device.
+__global__ void probe_kernel() {}
+
+namespace {
+
+constexpr size_t shared_bytes_without_opt_in = 48 * 1024;
+constexpr int portable_cluster = 8;
+
+const char* remedy(cudaError_t status) {
+  switch (status) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorStubLibrary:
+    case cudaErrorSystemDriverMismatch:
+      return "Install an NVIDIA driver at least as new as the CUDA toolkit that built pynorm";
+    case cudaErrorNoDevice:
+    case cudaErrorInvalidDevice:
+      return "Check nvidia-smi and CUDA_VISIBLE_DEVICES";
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorUnsupportedPtxVersion:
+      return "Build pynorm again with CUDAARCHS set to this card's compute capability";
+    default:
+      return "The cause may be earlier work on this device; CUDA_LAUNCH_BLOCKING=1 shows which";
+  }
+}
+
+// Asks the driver once per key. Each call site has its own cache, since its lambda has its own
+// type.
+template <class Key, class Query>
+auto remembered(const Key& key, Query query) {
+  static std::mutex mutex;
+  static std::map<Key, decltype(query())> answers;
+  const std::lock_guard lock(mutex);
+  const auto known = answers.find(key);
+  return known != answers.end() ? known->second : answers.emplace(key, query()).first->second;
+}
+
+int attribute(cudaDeviceAttr name, int device) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, name, device), "read the device's properties");
+  return value;
+}
+
+int max_cluster(int device) {
+  const auto kernel = reinterpret_cast<const void*>(probe_kernel);
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, kernel), "load its kernels");
+  // A new card that runs an older architecture's PTX has kernels without the cluster code.
+  if (compiled.ptxVersion < 90 || !attribute(cudaDevAttrClusterLaunch, device)) return 1;
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(portable_cluster);
+  config.blockDim = dim3(1024);
+  int blocks = 1;  // a small partition of a card allows fewer than the portable size, or none
+  if (cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config)) cudaGetLastError();
+  int size = portable_cluster;
+  while (size > std::max(blocks, 1)) size /= 2;
+  return size;
+}
+
+Device describe(int device) {
+  return remembered(device, [&] {
+    return Device{attribute(cudaDevAttrMultiProcessorCount, device),
+                  attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device), max_cluster(device)};
+  });
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the runtime would report it to the next caller too
+  if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
+  throw std::runtime_error(std::string("pynorm could not ") + action + ": " +
+                           cudaGetErrorString(status) + " (" + cudaGetErrorName(status) + "). " +
+                           remedy(status) + ".");
+}
+
+DeviceGuard::DeviceGuard(int device) : device_(device) {
+  check(cudaGetDevice(&previous_), "use CUDA");
+  if (device_ != previous_) check(cudaSetDevice(device_), "select the arrays' device");
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (device_ != previous_) cudaSetDevice(previous_);
+}
+
+Queue::Queue(const Context& context)
+    : guard_(context.device), context_(context), device_(describe(context.device)) {}
+
+cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid,
+                                    cudaLaunchAttribute& cluster) const {
+  if (grid.blocks > INT32_MAX) throw std::runtime_error("the array is too large for a CUDA grid");
+  // Always the device's limit, so that threads with different needs cannot undo each other.
+  if (grid.shared_bytes > shared_bytes_without_opt_in) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               device_.shared_bytes),
+          "raise a kernel's shared memory limit");
+  }
+  cluster = {};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = grid.block;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(context_.stream);
+  config.attrs = &cluster;
+  config.numAttrs = grid.cluster > 1 ? 1 : 0;
+  return config;
+}
+
+int64_t Queue::resident_blocks(const void* kernel, const Grid& grid) const {
+  const int threads = grid.block.x * grid.block.y * grid.block.z;
+  const std::tuple key(context_.device, kernel, threads, grid.cluster, grid.shared_bytes);
+  return remembered(key, [&] {
+    cudaLaunchAttribute cluster;
+    const auto config =
+        configure(kernel, {grid.cluster, grid.block, grid.cluster, grid.shared_bytes}, cluster);
+    int count;
+    check(grid.cluster > 1 ? cudaOccupancyMaxActiveClusters(&count, kernel, &config)
+                           : cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, threads,
+                                                                           grid.shared_bytes),
+          "size a grid");
+    return int64_t{count} * (grid.cluster > 1 ? grid.cluster : device_.multiprocessors);
+  });
+}
+
+}  // namespace pynorm::cuda
