@@ -1,0 +1,30 @@
+# A stand-in for pynorm._cuda: the same sources, built by the host compiler.
+cmake_minimum_required(VERSION 3.24)
+project(pynorm_emulator LANGUAGES CXX)
+
+set(TOOLKIT_HEADERS "" CACHE PATH "The folder of the CUDA toolkit that holds cuda_fp16.h")
+cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+
+add_custom_command(
+  OUTPUT _cuda.cpp
+  COMMAND Python::Interpreter -m cython -3 --cplus ${root}/pynorm/_cuda.pyx -o _cuda.cpp
+  DEPENDS ${root}/pynorm/_cuda.pyx
+  VERBATIM)
+
+file(GLOB kernels CONFIGURE_DEPENDS ${root}/native/cuda/*.cu *.cu)
+set_source_files_properties(${kernels} PROPERTIES
+  LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fno-strict-aliasing;-Wno-unknown-pragmas")
+
+Python_add_library(_cuda MODULE _cuda.cpp fiber.cpp grid.cpp memory.cpp runtime.cpp ${kernels})
+target_include_directories(_cuda
+  PRIVATE include ${root}/native ${root}/native/cuda ${root}/native/include ${root}/pynorm)
+target_include_directories(_cuda SYSTEM PRIVATE ${TOOLKIT_HEADERS})
+target_compile_options(_cuda PRIVATE -O1 -Wall -Wextra -ffp-contract=off)
+target_link_libraries(_cuda PRIVATE ${CMAKE_DL_LIBS})
+# Where PyTorch has loaded the real runtime, calls must still reach the emulated one.
+target_link_options(_cuda PRIVATE -Wl,-Bsymbolic)

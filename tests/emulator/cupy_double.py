@@ -1,0 +1,169 @@
+"""As much of CuPy as pynorm and its tests use, on emulated devices."""
+
+import ctypes
+import sys
+import threading
+import types
+import weakref
+
+import numpy as np
+
+import emulator
+from pynorm import _arrays
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_CUDA, _TYPE_CODES = 2, {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}  # bfloat16's kind is V
+
+
+class _TensorHead(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
+
+
+def current_device():
+    index = ctypes.c_int()
+    emulator.runtime().cudaGetDevice(ctypes.byref(index))
+    return index.value
+
+
+class Device:
+    def __init__(self, index):
+        self.id = index
+
+    def __enter__(self):
+        self.previous = current_device()
+        if emulator.runtime().cudaSetDevice(self.id):
+            raise RuntimeError("invalid device ordinal")
+        return self
+
+    def __exit__(self, *error):
+        emulator.runtime().cudaSetDevice(self.previous)
+
+
+class _CurrentStreams(threading.local):
+    def __init__(self):
+        self.by_device = {}
+
+
+_streams = _CurrentStreams()
+
+
+class Stream:
+    """Only a name: emulated work has finished when its launch returns."""
+
+    def __init__(self, null=False, non_blocking=False):
+        self.ptr = 0 if null else id(self)
+        self.device_id = current_device()
+
+    def __enter__(self):
+        self.previous = get_current_stream()
+        _streams.by_device[self.device_id] = self
+        return self
+
+    def __exit__(self, *error):
+        _streams.by_device[self.device_id] = self.previous
+
+
+def get_current_stream():
+    return _streams.by_device.get(current_device()) or Stream(null=True)
+
+
+class _Memory:
+    def __init__(self, size):
+        address = ctypes.c_void_p()
+        if emulator.runtime().cudaMallocAsync(ctypes.byref(address), size, None):
+            raise MemoryError(f"cannot allocate {size} bytes")
+        weakref.finalize(self, emulator.runtime().cudaFreeAsync, address, None)
+        self.ptr, self.device_id = address.value, current_device()
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+    def __add__(self, offset):
+        return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
+
+    def copy_from_host(self, address, size):
+        ctypes.memmove(self.ptr, address, size)
+
+    def copy_to_host(self, address, size):
+        ctypes.memmove(address, self.ptr, size)
+
+
+def alloc(size):
+    return MemoryPointer(_Memory(size), 0)
+
+
+class ndarray:
+    def __init__(self, shape, dtype, memptr, strides=None):
+        self.shape, self.dtype, self.data = tuple(shape), np.dtype(dtype), memptr
+        # NumPy exports no bfloat16, so the view is of integers.
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": self.shape,
+            "strides": strides,
+            "typestr": np.dtype(f"u{self.dtype.itemsize}").str,
+            "data": (memptr.ptr, False),
+        }
+        self.strides = np.asarray(self).strides
+
+    @property
+    def device(self):
+        return Device(self.data.mem.device_id)
+
+    @property
+    def host(self):
+        """The same memory as a NumPy array, which real CuPy cannot give."""
+        return np.asarray(self).view(self.dtype)
+
+    def astype(self, dtype):
+        return array(self.host.astype(dtype))
+
+    def __dlpack_device__(self):
+        return _CUDA, self.device.id
+
+    def __dlpack__(self, *, stream=None):
+        if stream == 0:
+            raise ValueError("DLPack has no stream 0")
+        self.consumer_stream = stream
+        capsule = np.asarray(self).__dlpack__()
+        head = _TensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
+        head.device_type, head.device_id = self.__dlpack_device__()
+        head.code = _TYPE_CODES[self.dtype.kind]
+        return capsule
+
+
+def empty(shape, dtype):
+    return ndarray(shape, dtype, alloc(int(np.prod(shape)) * np.dtype(dtype).itemsize))
+
+
+def empty_like(model, dtype):
+    like = np.empty_like(getattr(model, "host", model), dtype)
+    return ndarray(like.shape, dtype, alloc(like.nbytes), like.strides)
+
+
+def array(values, order="K"):
+    assert order == "K"
+    result = empty_like(values, values.dtype)
+    result.host[...] = values
+    return result
+
+
+def asnumpy(values):
+    return values.host.copy()
+
+
+cuda = types.SimpleNamespace(
+    Device=Device, Stream=Stream, alloc=alloc, get_current_stream=get_current_stream
+)
+
+# pynorm would find the real library by its name.
+_arrays.KNOWN_TYPES[ndarray] = _arrays._CuPy(sys.modules[__name__])

@@ -1,0 +1,28 @@
+// What the emulator's own files share.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <string>
+
+namespace emulator {
+
+// Every byte that nobody has written. As any of the four dtypes it is a NaN.
+constexpr unsigned char poison = 0xff;
+
+// Something that a card would refuse, or that would corrupt its results.
+struct Fault {
+  cudaError_t status;
+  std::string detail;
+};
+
+// Runs every thread of a valid grid before it returns. Throws Fault.
+void run_grid(const cudaLaunchConfig_t&, int cluster, const std::function<void()>& thread);
+
+// Device memory: poisoned, aligned to 16 bytes, and followed by a page that cannot be touched.
+void* allocate(size_t bytes);
+void release(void* block);
+// Throws Fault if a byte just outside an allocation has been written.
+void check_margins();
+
+}  // namespace emulator

@@ -1,0 +1,221 @@
+// The calls of the CUDA runtime that pynorm makes, with the limits of real cards. A launch has
+// finished when it returns, and returns any fault that the kernel met.
+#include <cxxabi.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <sstream>
+#include <utility>
+
+#include "emulator.h"
+
+namespace emulator {
+namespace {
+
+struct Card {
+  int architecture, multiprocessors, shared_bytes;
+};
+
+// Most have few multiprocessors, so that small arrays already make a persistent grid loop.
+constexpr Card cards[] = {{90, 4, 232448},   {90, 4, 232448}, {90, 4, 232448},
+                          {90, 132, 232448}, {86, 4, 101376}, {75, 4, 65536}};
+constexpr size_t default_shared_bytes = 48 * 1024, max_parameter_bytes = 4096;
+constexpr int max_cluster = 8;
+
+std::mutex mutex;
+std::map<std::pair<int, const void*>, size_t> raised_shared_limits;  // by device and kernel
+
+thread_local int current_device = 0;
+thread_local Fault last_fault{cudaSuccess, ""};
+thread_local std::optional<std::string> launch_log;
+
+const Card& card() { return cards[current_device]; }
+
+template <class Action>
+cudaError_t attempt(Action action) {
+  try {
+    action();
+    return cudaSuccess;
+  } catch (const Fault& fault) {
+    last_fault = fault;
+    return fault.status;
+  }
+}
+
+void require(bool condition, cudaError_t status, const char* detail) {
+  if (!condition) throw Fault{status, detail};
+}
+
+void require_device(int device) {
+  require(device >= 0 && device < int(std::size(cards)), cudaErrorInvalidDevice,
+          "invalid device ordinal");
+}
+
+int cluster_of(const cudaLaunchConfig_t& config) {
+  if (config.numAttrs == 0) return 1;
+  require(config.numAttrs == 1 && config.attrs->id == cudaLaunchAttributeClusterDimension,
+          cudaErrorNotSupported, "only the cluster attribute is emulated");
+  const auto size = config.attrs->val.clusterDim;
+  require(card().architecture >= 90 && size.x >= 1 && size.x <= max_cluster && size.y == 1 &&
+              size.z == 1 && config.gridDim.x % size.x == 0,
+          cudaErrorInvalidClusterSize, "invalid cluster size");
+  return size.x;
+}
+
+size_t shared_limit(const void* kernel) {
+  const std::lock_guard lock(mutex);
+  const auto raised = raised_shared_limits.find({current_device, kernel});
+  return raised == raised_shared_limits.end() ? default_shared_bytes : raised->second;
+}
+
+void check_limits(const cudaLaunchConfig_t& config, const void* kernel, size_t parameter_bytes) {
+  const dim3 grid = config.gridDim, block = config.blockDim;
+  const uint64_t threads = uint64_t{block.x} * block.y * block.z;
+  require(threads >= 1 && threads <= 1024 && block.z <= 64, cudaErrorInvalidConfiguration,
+          "invalid block size");
+  require(grid.x && grid.y && grid.z && grid.x <= INT32_MAX && std::max(grid.y, grid.z) <= 65535,
+          cudaErrorInvalidConfiguration, "invalid grid size");
+  require(config.dynamicSmemBytes <= shared_limit(kernel), cudaErrorInvalidValue,
+          "too much shared memory");
+  require(parameter_bytes <= max_parameter_bytes, cudaErrorInvalidValue, "too many parameters");
+}
+
+// As for a kernel of 128 registers.
+int blocks_per_multiprocessor(const void* kernel, int threads, size_t shared_bytes) {
+  if (shared_bytes > shared_limit(kernel)) return 0;
+  return std::min<size_t>(512 / threads, card().shared_bytes / std::max<size_t>(shared_bytes, 1));
+}
+
+std::string name_of(const void* kernel) {
+  Dl_info symbol;
+  if (!dladdr(kernel, &symbol) || !symbol.dli_sname) return "unnamed";
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(symbol.dli_sname, nullptr, nullptr, nullptr), free);
+  return name ? name.get() : symbol.dli_sname;
+}
+
+void record(const cudaLaunchConfig_t& config, const void* kernel, int cluster) {
+  if (!launch_log) return;
+  std::ostringstream line;
+  line << name_of(kernel) << '\t' << current_device << '\t'
+       << reinterpret_cast<uintptr_t>(config.stream) << '\t' << config.gridDim.x << '\t' << cluster
+       << '\t' << config.blockDim.x << '\t' << config.blockDim.y << '\t' << config.blockDim.z
+       << '\n';
+  *launch_log += line.str();
+}
+
+}  // namespace
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, size_t parameter_bytes,
+                   const std::function<void()>& thread) {
+  return attempt([&] {
+    check_limits(config, kernel, parameter_bytes);
+    const int cluster = cluster_of(config);
+    record(config, kernel, cluster);
+    run_grid(config, cluster, thread);
+    check_margins();
+  });
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+// Python calls these through ctypes.
+#pragma GCC visibility push(default)
+extern "C" {
+
+// The log has a line per launch of the calling thread: kernel, device, stream, blocks, blocks per
+// cluster, and the three sizes of a block.
+void emulator_start_log() { launch_log.emplace(); }
+const char* emulator_end_log() {
+  static thread_local std::string text;
+  text = std::exchange(launch_log, std::nullopt).value_or("");
+  return text.c_str();
+}
+
+cudaError_t cudaGetLastError() { return std::exchange(last_fault.status, cudaSuccess); }
+const char* cudaGetErrorString(cudaError_t) { return last_fault.detail.c_str(); }
+const char* cudaGetErrorName(cudaError_t) { return "emulated"; }
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = std::size(cards);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = current_device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  return attempt([&] {
+    require_device(device);
+    current_device = device;
+  });
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  return attempt([&] {
+    require_device(device);
+    const std::map<cudaDeviceAttr, int> known{
+        {cudaDevAttrMultiProcessorCount, cards[device].multiprocessors},
+        {cudaDevAttrMaxSharedMemoryPerBlockOptin, cards[device].shared_bytes},
+        {cudaDevAttrClusterLaunch, cards[device].architecture >= 90}};
+    require(known.count(attribute), cudaErrorNotSupported, "this attribute is not emulated");
+    *value = known.at(attribute);
+  });
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  *attributes = {};
+  attributes->ptxVersion = attributes->binaryVersion = card().architecture;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  return attempt([&] {
+    require(attribute == cudaFuncAttributeMaxDynamicSharedMemorySize, cudaErrorNotSupported,
+            "this attribute is not emulated");
+    require(value <= card().shared_bytes, cudaErrorInvalidValue, "too much shared memory");
+    const std::lock_guard lock(mutex);
+    raised_shared_limits[{current_device, kernel}] = value;
+  });
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void* kernel,
+                                                          int threads, size_t shared_bytes) {
+  *blocks = blocks_per_multiprocessor(kernel, threads, shared_bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* kernel,
+                                           const cudaLaunchConfig_t* config) {
+  return attempt([&] {
+    const dim3 block = config->blockDim;
+    const int blocks =
+        blocks_per_multiprocessor(kernel, block.x * block.y * block.z, config->dynamicSmemBytes);
+    *clusters = blocks * card().multiprocessors / cluster_of(*config);
+  });
+}
+
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, const void*,
+                                                 const cudaLaunchConfig_t*) {
+  *blocks = max_cluster;
+  return attempt([] { require(card().architecture >= 90, cudaErrorNotSupported, "no clusters"); });
+}
+
+cudaError_t cudaMallocAsync(void** block, size_t bytes, cudaStream_t) {
+  return attempt([&] { *block = allocate(bytes); });
+}
+
+cudaError_t cudaFreeAsync(void* block, cudaStream_t) {
+  return attempt([&] { release(block); });
+}
+}
+#pragma GCC visibility pop
