@@ -45,18 +45,30 @@ class ChannelLayout {
   Order order_;
 };
 
+Exchange* exchange_of(const Norm& norm) {
+  return norm.op == Operator::batch && norm.training ? norm.exchange : nullptr;
+}
+
+// A rank with no channels has only a count to send, but the others must learn that it has none.
+void exchange_nothing(const Norm& norm, Staging& staging, Workspace& workspace) {
+  Exchange* exchange = exchange_of(norm);
+  if (!exchange) return;
+  double* counts = workspace.take<double>(1 + exchange->size());
+  staging.fill(counts, 1, 0);
+  exchange->all_gather(counts, counts + 1, 1, workspace.context);
+}
+
 template <class Arrays>
 void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a, const ChannelShape& shape,
               Staging& staging) {
   auto sharing = [&](const Array& parameter) {
     return parameter ? shape.channels / parameter.shape[0] : 1;
   };
-  const bool is_batch = norm.op == Operator::batch;
   problem.shape = shape;
   problem.eps = norm.eps;
   problem.activation = norm.activation;
-  problem.frozen = is_batch && !norm.training;
-  problem.exchange = is_batch && norm.training ? norm.exchange : nullptr;
+  problem.frozen = norm.op == Operator::batch && !norm.training;
+  problem.exchange = exchange_of(norm);
   problem.weight = staging.parameter(a.weight, c_order(a.weight));
   problem.bias = staging.parameter(a.bias, c_order(a.bias));
   problem.channels_per_weight = sharing(a.weight);
@@ -74,7 +86,7 @@ void run_channel_norm(const Norm& norm, const Forward& a, Staging& staging, Work
     const int64_t count = layout.shape.samples * layout.shape.groups;
     staging.fill(problem.mean, count, 0);
     staging.fill(problem.rstd, count, variance_scaling(0, norm.eps).rstd(0));
-    return;
+    return exchange_nothing(norm, staging, workspace);
   }
   describe(problem, norm, a, layout.shape, staging);
   auto running = [&](const Array& array) -> Vector {
@@ -100,7 +112,7 @@ void run_channel_norm(const Norm& norm, const Backward& a, Staging& staging, Wor
   if (layout.is_trivial) {
     staging.clear(problem.dweight, element_count(a.dweight));
     staging.clear(problem.dbias, element_count(a.dbias));
-    return;
+    return exchange_nothing(norm, staging, workspace);
   }
   describe(problem, norm, a, layout.shape, staging);
   if (!a.dx && !a.dweight && !a.dbias && !problem.exchange) return;

@@ -3,7 +3,7 @@
 from pynorm import _loader  # noqa: F401  # first, so that a broken install explains itself
 
 # isort: split
-from pynorm import _core, reference
+from pynorm import _core, distributed, reference
 from pynorm._channel_norms import (
     batch_norm,
     batch_norm_backward,
@@ -26,6 +26,7 @@ from pynorm._feature_norms import (
 )
 from pynorm._results import Gradients, Stats
 from pynorm._runtime import get_num_threads, info, set_num_threads
+from pynorm._sync_batch_norm import sync_batch_norm, sync_batch_norm_backward
 from pynorm._vjp import vjp
 
 __version__ = _core.VERSION
@@ -39,6 +40,7 @@ __all__ = [
     "add_rms_norm_backward",
     "batch_norm",
     "batch_norm_backward",
+    "distributed",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",
@@ -53,5 +55,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "set_num_threads",
+    "sync_batch_norm",
+    "sync_batch_norm_backward",
     "vjp",
 ]

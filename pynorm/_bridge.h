@@ -13,11 +13,21 @@ namespace pynorm::bridge {
 // Unwinds the core after a callback has set a Python exception.
 struct PythonError {};
 
+inline void set_communicator_error(const char* message) {
+  PyObject* module = PyImport_ImportModule("pynorm.distributed");
+  PyObject* type = module ? PyObject_GetAttrString(module, "CommunicatorError") : nullptr;
+  if (type) PyErr_SetString(type, message);
+  Py_XDECREF(type);
+  Py_XDECREF(module);
+}
+
 // Sets the Python exception for the C++ one that is being handled.
 inline void translate() {
   try {
     throw;
   } catch (const PythonError&) {
+  } catch (const CommunicatorError& error) {
+    set_communicator_error(error.what());
   } catch (const std::invalid_argument& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const std::bad_alloc&) {
@@ -38,6 +48,18 @@ struct CallbackAllocator final : Allocator {
 
   void* (*callback)(void* owner, size_t bytes) = nullptr;
   void* owner = nullptr;
+};
+
+// Gathers through a callback that returns -1 on failure.
+struct CallbackExchange final : Exchange {
+  int size() const override { return ranks; }
+  void all_gather(const double* mine, double* all, int64_t count, const Context& context) override {
+    if (callback(owner, mine, all, count, ranks, &context) < 0) throw PythonError();
+  }
+
+  int (*callback)(void* owner, const double*, double*, int64_t, int, const Context*) = nullptr;
+  void* owner = nullptr;
+  int ranks = 1;
 };
 
 // Faulting in a large fresh array one small page at a time costs more than normalizing it.

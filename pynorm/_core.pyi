@@ -6,6 +6,7 @@ from pynorm._results import Accumulate, Array, Axis, Gradients, Stats
 VERSION: str
 
 class Norm:
+    def synchronize(self, link: object, ranks: int) -> None: ...
     def forward(
         self,
         x: Array,

@@ -32,6 +32,7 @@ include "_options.pxi"
 include "_numpy.pxi"
 include "_dlpack.pxi"
 include "_call.pxi"
+include "_exchange.pxi"
 
 cdef extern from *:
     const char* PYNORM_VERSION
@@ -40,10 +41,20 @@ VERSION = PYNORM_VERSION.decode()
 
 
 @cython.final
+@cython.no_gc
 cdef class Norm:
     """An operator with its options. The functions below make one."""
 
     cdef native.Norm norm
+    cdef native.CallbackExchange exchange
+    cdef object link  # what the exchange calls
+
+    def synchronize(self, link, int ranks):
+        self.link = link
+        self.exchange.callback = _all_gather
+        self.exchange.owner = <void*>link
+        self.exchange.ranks = ranks
+        self.norm.exchange = &self.exchange
 
     def forward(self, x, weight, bias, out, bint return_stats, running_mean=None, running_var=None):
         cdef native.Forward arrays

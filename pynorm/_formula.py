@@ -9,7 +9,7 @@ from pynorm._results import Array, Axis, Gradients, Stats
 
 
 class Formula:
-    """An operator, named without its `add_` prefix, applied to `x` with a call's arguments."""
+    """An operator, named without `add_` or `sync_`, applied to `x` with a call's arguments."""
 
     def __init__(
         self,
@@ -26,6 +26,8 @@ class Formula:
         channel_axis: int = 1,
         activation: str | None = None,
         training: bool = True,
+        comm: Any = None,
+        key: str = "",
     ) -> None:
         x = np.asarray(x)
         is_narrow = x.dtype.itemsize < 8 and x.dtype.kind not in "biu"
@@ -44,7 +46,9 @@ class Formula:
         else:
             self.axes = tuple(sorted(int(a) % x.ndim for a in np.atleast_1d(axis)))
         self.x = self._arranged(x)
-        self.count = math.prod(self.x.shape[a] for a in self.axes)
+        self.comm = comm if training else None
+        count = math.prod(self.x.shape[a] for a in self.axes)
+        self.count = int(self._over_ranks(np.array([count]))[0])
         self.divisor = 1 if operator == "l2_normalize" else max(self.count, 1)
         self.given: dict[str, Any] = {"weight": weight, "bias": bias}
         self.weight = 1 if weight is None else self._parameter(weight) + weight_offset
@@ -125,7 +129,13 @@ class Formula:
         return np.asarray(array).astype(self.precision)
 
     def _sum(self, values: Array) -> Array:
-        return values.sum(self.axes, keepdims=True)
+        return self._over_ranks(values.sum(self.axes, keepdims=True))
+
+    def _over_ranks(self, share: Array) -> Array:
+        if self.comm is None:
+            return share
+        shares = self.comm.all_gather(share.ravel().view(np.uint8))
+        return np.asarray(shares).view(share.dtype).sum(0).reshape(share.shape)
 
     def _arranged(self, array: Array) -> Array:
         array = self.widened(array)

@@ -81,6 +81,11 @@ cdef extern from "_bridge.h" namespace "pynorm::bridge":
         void* (*callback)(void* owner, size_t bytes) except NULL nogil
         void* owner
 
+    cppclass CallbackExchange(Exchange):
+        int (*callback)(void*, const double*, double*, int64_t, int, const Context*) except -1 nogil
+        void* owner
+        int ranks
+
 
 cdef extern from "layout.h" namespace "pynorm":
     int64_t size_of(DType dtype)

@@ -14,7 +14,7 @@ from collections.abc import Callable as _Callable
 
 import numpy as _np
 
-from pynorm import _channel_norms, _feature_norms, _formula
+from pynorm import _channel_norms, _feature_norms, _formula, _sync_batch_norm
 
 _Function = _Callable[..., _typing.Any]
 _RUNNING = ("running_mean", "running_var", "momentum", "unbiased")
@@ -54,7 +54,7 @@ def _formula_of(function: _Function) -> _Function:
         arguments = signature.bind(*args, **kwargs)
         arguments.apply_defaults()
         with _np.errstate(all="ignore"):
-            operator = name.removeprefix("add_").removesuffix("_backward")
+            operator = name.removeprefix("add_").removeprefix("sync_").removesuffix("_backward")
             return evaluate(operator, **arguments.arguments)
 
     formula.__name__ = formula.__qualname__ = name
@@ -79,3 +79,5 @@ instance_norm = _formula_of(_channel_norms.instance_norm)
 instance_norm_backward = _formula_of(_channel_norms.instance_norm_backward)
 batch_norm = _formula_of(_channel_norms.batch_norm)
 batch_norm_backward = _formula_of(_channel_norms.batch_norm_backward)
+sync_batch_norm = _formula_of(_sync_batch_norm.sync_batch_norm)
+sync_batch_norm_backward = _formula_of(_sync_batch_norm.sync_batch_norm_backward)

@@ -1,0 +1,77 @@
+"""Batch norm over the samples of several ranks."""
+
+from typing import Any
+
+from pynorm import _core
+from pynorm._results import ALL, Accumulate, Activation, Array, Gradients, Needs, Outputs, Stats
+from pynorm.distributed._communicator import Communicator, Link
+
+
+def sync_batch_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    comm: Communicator,
+    key: str = "",
+    training: bool,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    momentum: float = 0.1,
+    unbiased: bool = True,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    activation: Activation = None,
+    out: Array | None = None,
+    return_stats: bool = False,
+) -> Any:
+    """This rank's part of what `batch_norm` gives on the samples of all the ranks of `comm`.
+
+    y = activation((x - mean) * rstd * weight + bias), with the same bits as statistics on every
+    rank. Ranks may hold any number of samples, or none. In training, each must make the call with
+    the same `key`, which names the layer; otherwise it raises `CommunicatorError` and leaves the
+    running statistics as they were. With `training=False` nothing is communicated.
+
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> def forward(comm, x):
+    ...     return pynorm.sync_batch_norm(x, comm=comm, training=True, eps=0)
+    >>> with ThreadPoolExecutor(2) as pool:
+    ...     list(pool.map(forward, pynorm.distributed.thread_communicators(2), [[[1.0]], [[3.0]]]))
+    [array([[-1.]]), array([[1.]])]
+    """
+    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased)
+    norm.synchronize(Link(comm, key, backward=False), comm.size)
+    return norm.forward(x, weight, bias, out, return_stats, running_mean, running_var)
+
+
+def sync_batch_norm_backward(
+    dy: Array,
+    x: Array,
+    stats: Stats,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    comm: Communicator,
+    key: str = "",
+    training: bool,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    activation: Activation = None,
+    needs: Needs = ALL,
+    out: Outputs = None,
+    accumulate: Accumulate = False,
+) -> Gradients:
+    """The gradients of `sync_batch_norm`: as `batch_norm_backward`, with means over all ranks.
+
+    dweight = sum(dy * x̂) and dbias = sum(dy) are over this rank's samples alone, so the ranks'
+    shares add up to the gradient of the whole batch. Training communicates whatever `needs` says.
+
+    >>> (comm,), x = pynorm.distributed.thread_communicators(1), [[1.0], [3.0]]
+    >>> layer = {"weight": [1.0], "comm": comm, "training": True, "eps": 0}
+    >>> y, stats = pynorm.sync_batch_norm(x, **layer, return_stats=True)
+    >>> pynorm.sync_batch_norm_backward([[2.0], [5.0]], x, stats, **layer).dweight
+    array([3.])
+    """
+    norm = _core.batch(training, channel_axis, eps, activation)
+    norm.synchronize(Link(comm, key, backward=True), comm.size)
+    return norm.backward(dy, x, stats, weight, bias, needs, out, accumulate)
