@@ -111,7 +111,8 @@ class _Torch(Library):
         return self.torch.utils.dlpack.to_dlpack(array)
 
     def stream(self, device: int) -> int:
-        return self.torch.cuda.current_stream(device).cuda_stream
+        # The public way builds a Stream object, which costs as much as a launch.
+        return self.torch._C._cuda_getCurrentRawStream(device)
 
     def to_float64(self, name: str, array: Array) -> Array:
         return array.double()

@@ -84,7 +84,7 @@ struct BackwardScratch {
 };
 
 template <class A>
-__global__ void __launch_bounds__(largest_block)
+__global__ void __launch_bounds__(largest_block, 1)
     feature_backward_kernel(const FeatureBackward problem, const FeaturePlan plan, const Step step,
                             const BackwardScratch<typename A::Real> scratch) {
   using Real = typename A::Real;

@@ -6,7 +6,7 @@
 namespace pynorm::cuda {
 
 template <class A>
-__global__ void __launch_bounds__(largest_block)
+__global__ void __launch_bounds__(largest_block, 1)
     feature_forward_kernel(const FeatureForward problem, const FeaturePlan plan, const Step step,
                            const StatisticsOutput statistics, Moments* const partials) {
   using Real = typename A::Real;

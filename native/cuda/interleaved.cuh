@@ -14,8 +14,8 @@ namespace pynorm::cuda {
 struct InterleavedPlan {
   // At most this many additions in Real before a sum goes on in float64.
   static constexpr int64_t max_rows_per_thread = 64;
-  // Fewer would not pay for reading each channel's parameters.
-  static constexpr int64_t min_rows_per_thread = 16;
+  // Enough to pay for reading each channel's parameters.
+  static constexpr int64_t usual_rows_per_thread = 16;
 
   // Lanes side by side in a row: a 128-byte line of packs, or a warp of single values.
   static constexpr int lanes_across(int width) { return width == 1 ? warp_size : 8; }
@@ -24,12 +24,22 @@ struct InterleavedPlan {
   static int64_t fold_for(const ChannelShape& shape, int width) {
     const int64_t line = lanes_across(width) * width;
     const int64_t fold = line / std::gcd(shape.channels * shape.inner, line);
-    return shape.outer >= fold * min_rows_per_thread ? fold : 1;
+    return shape.outer >= fold * usual_rows_per_thread ? fold : 1;
   }
 
   static bool has_whole_packs(const ChannelShape& shape, int width) {
     const int64_t row = shape.channels * shape.inner;
     return row * fold_for(shape, width) % width == 0 && row * shape.outer % width == 0;
+  }
+
+  // Fewer than usual only to fill the device, and more only while that leaves many waves of blocks,
+  // so that the idle share of the last wave is small.
+  static int64_t rows_per_thread_for(int64_t all_packs, const Device& device) {
+    constexpr int64_t blocks_per_wave = 2, many_waves = 8, fewest_rows = 4;
+    const int64_t one_wave = all_packs / (blocks_per_wave * device.multiprocessors * usual_block);
+    return one_wave < usual_rows_per_thread
+               ? std::max(one_wave, fewest_rows)
+               : std::clamp(one_wave / many_waves, usual_rows_per_thread, max_rows_per_thread);
   }
 
   InterleavedPlan(const ChannelShape& shape, int width, const Device& device)
@@ -44,13 +54,10 @@ struct InterleavedPlan {
         group_size(shape.group_size()) {
     const int64_t all_rows = std::max<int64_t>(ceil_div(shape.outer, fold), 1);
     const int64_t members =
-        std::min<int64_t>(next_power_of_two(ceil_div(all_rows, min_rows_per_thread)),
+        std::min<int64_t>(next_power_of_two(ceil_div(all_rows, usual_rows_per_thread)),
                           usual_block / lanes_across(width));
-    // Enough threads for several waves, so that the last one's idle share is small.
-    const int64_t wanted_threads = int64_t{device.multiprocessors} * 16 * usual_block;
     const int64_t rows_per_thread =
-        std::clamp(shape.samples * all_rows * packs.value() / wanted_threads, min_rows_per_thread,
-                   max_rows_per_thread);
+        rows_per_thread_for(shape.samples * all_rows * packs.value(), device);
     chunks = Divisor(ceil_div(all_rows, members * rows_per_thread));
     chunk_rows = ceil_div(all_rows, chunks.value());
     teams = Teams(shape.samples * chunks.value() * packs.value(), members, lanes_across(width), {});

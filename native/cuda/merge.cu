@@ -87,7 +87,7 @@ static Message gather(const Message& mine, Exchange& exchange, const Context& co
   return all;
 }
 
-__global__ void __launch_bounds__(largest_block)
+__global__ void __launch_bounds__(largest_block, 1)
     merge_moments_kernel(const Moments* partials, const MergePlan plan,
                          const StatisticsOutput output, const Message message) {
   MergeTeam team(plan.teams);
@@ -144,7 +144,7 @@ __device__ __forceinline__ void store_gradient(const ParameterGradient& gradient
 }
 
 template <class Real>
-__global__ void __launch_bounds__(largest_block)
+__global__ void __launch_bounds__(largest_block, 1)
     merge_sums_kernel(const PartialSums<Real> partials, const MergePlan plan,
                       const SumsOutput<Real> output, const Message message, double count) {
   MergeTeam team(plan.teams);

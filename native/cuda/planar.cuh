@@ -53,7 +53,7 @@ struct PlanarPlace {
 };
 
 template <class A>
-__global__ void __launch_bounds__(largest_block)
+__global__ void __launch_bounds__(largest_block, 1)
     planar_forward_kernel(const ChannelForward problem, const PlanarPlan plan, const Step step,
                           const ChannelForwardScratch scratch) {
   using Real = typename A::Real;
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(largest_block)
 }
 
 template <class A>
-__global__ void __launch_bounds__(largest_block)
+__global__ void __launch_bounds__(largest_block, 1)
     planar_backward_kernel(const ChannelBackward problem, const PlanarPlan plan, const Step step,
                            const ChannelBackwardScratch<typename A::Real> scratch,
                            const Scaling scaling) {
