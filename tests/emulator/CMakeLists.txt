@@ -7,7 +7,6 @@ cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 
 add_custom_command(
@@ -24,7 +23,9 @@ Python_add_library(_cuda MODULE _cuda.cpp fiber.cpp grid.cpp memory.cpp runtime.
 target_include_directories(_cuda
   PRIVATE include ${root}/native ${root}/native/cuda ${root}/native/include ${root}/pynorm)
 target_include_directories(_cuda SYSTEM PRIVATE ${TOOLKIT_HEADERS})
-target_compile_options(_cuda PRIVATE -O1 -Wall -Wextra -ffp-contract=off)
+# Symbols stay visible, so that the log can name a kernel.
+target_compile_options(_cuda PRIVATE -O1 -Wall -Wextra -ffp-contract=off -fno-semantic-interposition
+                                     -fvisibility-inlines-hidden)
 target_link_libraries(_cuda PRIVATE ${CMAKE_DL_LIBS})
 # Where PyTorch has loaded the real runtime, calls must still reach the emulated one.
 target_link_options(_cuda PRIVATE -Wl,-Bsymbolic)

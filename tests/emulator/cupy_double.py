@@ -157,6 +157,12 @@ def array(values, order="K"):
     return result
 
 
+def over(values):
+    """A device array in the memory of a NumPy array, which real CuPy cannot give."""
+    memory = types.SimpleNamespace(ptr=values.ctypes.data, device_id=0, owner=values)
+    return ndarray(values.shape, values.dtype, MemoryPointer(memory, 0), values.strides)
+
+
 def asnumpy(values):
     return values.host.copy()
 

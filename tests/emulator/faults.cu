@@ -66,8 +66,7 @@ static void launch_named(std::string_view name, float* data, int value) {
 }
 
 // Returns the error's text, which is empty if there was none.
-extern "C" __attribute__((visibility("default"))) const char* emulator_try(const char* name,
-                                                                           float* data, int value) {
+extern "C" const char* emulator_try(const char* name, float* data, int value) {
   static thread_local std::string error;
   try {
     error.clear();

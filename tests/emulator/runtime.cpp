@@ -127,7 +127,6 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, size_t 
 using namespace emulator;
 
 // Python calls these through ctypes.
-#pragma GCC visibility push(default)
 extern "C" {
 
 // The log has a line per launch of the calling thread: kernel, device, stream, blocks, blocks per
@@ -218,4 +217,3 @@ cudaError_t cudaFreeAsync(void* block, cudaStream_t) {
   return attempt([&] { release(block); });
 }
 }
-#pragma GCC visibility pop

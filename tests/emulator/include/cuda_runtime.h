@@ -15,7 +15,7 @@
 #undef __launch_bounds__
 #undef __grid_constant__
 #undef __shared__  // only dynamic shared memory is emulated: use shared_memory()
-#define __global__ __attribute__((visibility("default")))  // so that the log can name a kernel
+#define __global__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)

@@ -1,0 +1,70 @@
+"""Cases that between them reach every CUDA kernel, and every size of team."""
+
+from cases import DTYPES, Case
+
+_COLUMNS = {"axis": 1}
+_GROUPS = {"num_groups": 2, "activation": "silu"}
+
+# A case, and the team that its forward and its backward call get on a Hopper card.
+TEAMS = [
+    (Case("layer_norm", (70, 96)), "lanes", "lanes"),
+    (Case("add_rms_norm", (11, 1000)), "warp", "warp"),
+    (Case("add_layer_norm", (5, 4096), "bfloat16"), "block", "block"),
+    (Case("layer_norm", (7, 2500)), "block", "block"),
+    (Case("rms_norm", (3, 16384), "float16"), "block", "cluster"),
+    (Case("add_layer_norm", (5, 20000), values=1e6), "cluster", "cluster"),
+    (Case("layer_norm", (2, 131072), values="some_huge"), "cluster", "cluster"),
+    (Case("add_layer_norm", (2, 131076), values=1e6), "split", "split"),
+    (Case("l2_normalize", (2, 262152), "bfloat16", options={"eps_mode": "max"}), "split", "split"),
+    (Case("layer_norm", (2, 20, 70), options=_COLUMNS), "warp", "warp"),
+    (Case("layer_norm", (2, 96, 70), options=_COLUMNS), "block", "block"),
+    (Case("add_rms_norm", (2, 600, 35), options=_COLUMNS), "cluster", "cluster"),
+    (Case("layer_norm", (1, 4100, 33), values=1e3, options=_COLUMNS), "split", "split"),
+    (Case("instance_norm", (3, 5, 6, 6)), "lanes", "lanes"),
+    (Case("group_norm", (3, 12, 14, 14), options=_GROUPS), "block", "block"),
+    (Case("batch_norm", (5, 3, 64, 64), values=1e6), "cluster", "cluster"),
+    (Case("group_norm", (2, 6, 210, 210), values=1e3, options=_GROUPS), "split", "split"),
+    (
+        Case("batch_norm", (3, 2, 210, 210), values="pm_1e30", parameter_dtype="f8"),
+        "split",
+        "split",
+    ),
+    (Case("batch_norm", (9, 3, 40, 40), layout="channels_last"), "split", "split"),
+]
+
+_EACH_ACCESS = [
+    Case("add_layer_norm", (9, 264)),
+    Case("add_layer_norm", (9, 264), layout="one_in"),
+    Case("add_layer_norm", (9, 263)),
+    *(Case("group_norm", (2, 4, inner), options=_GROUPS) for inner in (264, 260, 263)),
+    *(
+        Case("group_norm", (2, channels, 70), layout="channels_last", options=_GROUPS)
+        for channels in (16, 18)
+    ),
+]
+
+ACCESSES = [
+    *(case.but(dtype=dtype) for dtype in DTYPES for case in _EACH_ACCESS),
+    *(case.but(dtype="bfloat16", other_dtype="float32") for case in _EACH_ACCESS),
+    Case("batch_norm", (4, 3, 50), options={"training": False}),
+    Case("layer_norm", (6, 50), layout="stepped"),
+    Case("layer_norm", (0, 50)),
+]
+
+# Enough rows that each team of a backward call takes several, on a small card or a large one.
+MANY_ROWS = [
+    Case("layer_norm", (9000, 128), "bfloat16", parameter_dtype="float32"),
+    Case("layer_norm", (300, 4100)),
+    Case("layer_norm", (40, 30, 700), options=_COLUMNS),
+]
+
+# Folded rows that end early, and many chunks to a sample.
+FOLDED = [
+    Case("batch_norm", (4099, 3), values=1e6),
+    Case("batch_norm", (4104, 3), "bfloat16"),
+    Case("group_norm", (2, 6, 1100), layout="channels_last", values="ramp", options=_GROUPS),
+    Case("batch_norm", (70, 4, 7, 7), "float16"),
+    Case("batch_norm", (40000, 32), values="outlier_first"),
+]
+
+TIERS = [*(case for case, *_ in TEAMS), *ACCESSES, *MANY_ROWS, *FOLDED]

@@ -1,0 +1,158 @@
+"""Every kernel and tier of the CUDA back end, emulated and on a card."""
+
+import subprocess
+
+import emulator
+import numpy as np
+import pytest
+from backends import CUDA_BACKENDS, EmulatedBackend
+from cases import LAYOUTS, Case, bits, run, verify
+from cuda_tiers import ACCESSES, MANY_ROWS, TEAMS, TIERS
+
+import pynorm
+
+
+@pytest.fixture(params=CUDA_BACKENDS)
+def backend(request):
+    with request.param.active() as active:
+        yield active
+
+
+@pytest.fixture
+def emulated():
+    with EmulatedBackend().active() as active:
+        yield active
+
+
+@pytest.mark.parametrize("case", TIERS, ids=str)
+def test_tier_is_within_bounds_and_repeats_its_bits(backend, case):
+    call = case.build()
+    first, second = verify(backend, *call), run(backend, *call)
+    assert [name for name in first if bits(first[name]) != bits(second[name])] == []
+
+
+@pytest.mark.parametrize("case", [case for case, team, _ in TEAMS if team == "split"], ids=str)
+def test_split_teams_work_in_place_and_without_statistics(backend, case):
+    operator, arguments, dy, _ = case.build()
+    expected = run(backend, operator, arguments, dy)
+    placed = {
+        k: backend.upload(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()
+    }
+    out = (placed["residual"], placed["x"]) if "residual" in placed else placed["x"]
+    getattr(pynorm, operator)(**placed, out=out)
+    assert bits(backend.download(placed.get("residual", placed["x"]))) == bits(expected["y"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("width", [4096, 20000, 262152])
+def test_alignment_and_neighbours_change_no_bit_of_a_wide_row(backend, width, dtype):
+    x = Case("layer_norm", (2, width), dtype).build()[1]["x"]
+    x[0] *= 1e30  # makes the other row's team take its sums twice
+    alone = backend.download(pynorm.layer_norm(backend.upload(x[1])))
+    together = backend.download(pynorm.layer_norm(backend.upload(LAYOUTS["one_in"](x))))
+    assert bits(together[1]) == bits(alone)
+
+
+def test_wanting_one_gradient_changes_no_bit_of_another(backend):
+    _, arguments, dy, _ = MANY_ROWS[0].build()
+    _, pullback = pynorm.vjp(pynorm.layer_norm, *map(backend.upload, arguments.values()))
+    dy = backend.upload(dy)
+    for index, together in enumerate(pullback(dy)):
+        alone = pullback(dy, needs=[i == index for i in range(3)])[index]
+        assert bits(backend.download(alone)) == bits(backend.download(together))
+
+
+def team_of(launches):
+    """The size of the teams that read x."""
+    first, *others = (launch for launch in launches if not launch.kernel.startswith("merge"))
+    if others:
+        return "split"
+    threads = first.interleaved * first.members
+    sizes = {"cluster": first.cluster > 1, "block": threads > 32, "warp": threads == 32}
+    return next((name for name, applies in sizes.items() if applies), "lanes")
+
+
+def launches_of(backend, case):
+    """Those of the forward call, and of the backward call."""
+    operator, arguments, dy, _ = case.build()
+    placed = {
+        k: backend.upload(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()
+    }
+    with emulator.launches() as forward:
+        _, pullback = pynorm.vjp(getattr(pynorm, operator), **placed)
+    with emulator.launches() as backward:
+        pullback(backend.upload(dy))
+    return forward, backward
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("case", "forward", "backward"), TEAMS, ids=str)
+def test_a_case_gets_the_team_that_it_is_listed_for(emulated, case, forward, backward):
+    assert [team_of(launches) for launches in launches_of(emulated, case)] == [forward, backward]
+
+
+@pytest.mark.emulated
+def test_the_cases_reach_every_kernel(emulated):
+    command = ["nm", "--dynamic", "--demangle", "--defined-only", emulator.module().__file__]
+    symbols = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    names = {emulator.short_name(line.split(maxsplit=2)[2]) for line in symbols.splitlines()}
+    kernels = {name for name in names if name.partition("<")[0].endswith("_kernel")}
+    reached = {
+        launch.kernel
+        for case in ACCESSES
+        for launches in launches_of(emulated, case)
+        for launch in launches
+    }
+    across_ranks = {name for name in kernels if name.startswith("merge_rank")}
+    assert reached == kernels - across_ranks - {"probe_kernel"}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("device", [emulator.H100, emulator.AMPERE, emulator.TURING])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case("add_layer_norm", (3, width)) for width in (4096, 8192, 16384, 16388)),
+        Case("layer_norm", (2, 500, 33), "float64", options={"axis": 1}),
+        Case("group_norm", (2, 4, 80, 80), options={"num_groups": 2}),
+        Case("group_norm", (2, 4, 99, 99), options={"num_groups": 2}),
+        MANY_ROWS[0],
+    ],
+    ids=str,
+)
+def test_cards_of_other_sizes_and_ages(case, device):
+    with EmulatedBackend(device).active() as backend:
+        verify(backend, *case.build())
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("layout", ["c", "channels_last"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("batch_norm", (1, 3, 640, 640)),
+        Case("group_norm", (1, 3, 640, 640), options={"num_groups": 1}),
+    ],
+    ids=str,
+)
+def test_one_image_with_three_channels_fills_a_card(case, layout):
+    with EmulatedBackend(emulator.H100).active() as backend:
+        forward, backward = launches_of(backend, case.but(layout=layout))
+    passes = [launch for launch in forward + backward if not launch.kernel.startswith("merge")]
+    assert len(passes) == 4
+    assert min(launch.blocks for launch in passes) >= 132
+
+
+@pytest.mark.emulated
+def test_rows_that_are_far_apart(emulated):
+    """Offsets past 2^31 elements, in memory of which only the rows are ever touched."""
+    _, arguments, dy, _ = Case("layer_norm", (3, 512), "float16").build()
+    expected = run(emulated, "layer_norm", arguments, dy)
+    sparse = np.zeros((3, 2**30 + 512), np.float16)[:, :512]
+    sparse[...] = arguments["x"]
+    x = emulated.cupy.over(sparse)
+    parameters = [emulated.upload(arguments[name]) for name in ("weight", "bias")]
+    y, pullback = pynorm.vjp(pynorm.layer_norm, x, *parameters)
+    pullback(emulated.upload(dy), out=(x, None, None))
+    assert bits(emulated.download(y)) == bits(expected["y"])
+    assert bits(sparse) == bits(expected["dx"])
