@@ -1,6 +1,6 @@
 import hypothesis
 import pytest
-from backends import BACKENDS
+from backends import BACKENDS, EmulatedBackend
 
 import pynorm
 
@@ -17,6 +17,12 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     with request.param.active() as active:
+        yield active
+
+
+@pytest.fixture
+def emulated():
+    with EmulatedBackend().active() as active:
         yield active
 
 

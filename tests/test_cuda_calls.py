@@ -16,15 +16,9 @@ from emulator import cupy_double as cupy
 import pynorm
 from pynorm import _cli, _device
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("emulated")]
 
 X = np.random.default_rng(0).normal(size=(40, 6, 8)).astype("f4")
-
-
-@pytest.fixture(autouse=True)
-def emulated():
-    with EmulatedBackend().active() as active:
-        yield active
 
 
 class Foreign:

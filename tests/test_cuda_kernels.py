@@ -11,19 +11,10 @@ from cuda_tiers import ACCESSES, MANY_ROWS, TEAMS, TIERS
 
 import pynorm
 
-
-@pytest.fixture(params=CUDA_BACKENDS)
-def backend(request):
-    with request.param.active() as active:
-        yield active
+on_cuda = pytest.mark.parametrize("backend", CUDA_BACKENDS, indirect=True)
 
 
-@pytest.fixture
-def emulated():
-    with EmulatedBackend().active() as active:
-        yield active
-
-
+@on_cuda
 @pytest.mark.parametrize("case", TIERS, ids=str)
 def test_tier_is_within_bounds_and_repeats_its_bits(backend, case):
     call = case.build()
@@ -31,6 +22,7 @@ def test_tier_is_within_bounds_and_repeats_its_bits(backend, case):
     assert [name for name in first if bits(first[name]) != bits(second[name])] == []
 
 
+@on_cuda
 @pytest.mark.parametrize("case", [case for case, team, _ in TEAMS if team == "split"], ids=str)
 def test_split_teams_work_in_place_and_without_statistics(backend, case):
     operator, arguments, dy, _ = case.build()
@@ -43,6 +35,7 @@ def test_split_teams_work_in_place_and_without_statistics(backend, case):
     assert bits(backend.download(placed.get("residual", placed["x"]))) == bits(expected["y"])
 
 
+@on_cuda
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("width", [4096, 20000, 262152])
 def test_alignment_and_neighbours_change_no_bit_of_a_wide_row(backend, width, dtype):
@@ -53,6 +46,7 @@ def test_alignment_and_neighbours_change_no_bit_of_a_wide_row(backend, width, dt
     assert bits(together[1]) == bits(alone)
 
 
+@on_cuda
 def test_wanting_one_gradient_changes_no_bit_of_another(backend):
     _, arguments, dy, _ = MANY_ROWS[0].build()
     _, pullback = pynorm.vjp(pynorm.layer_norm, *map(backend.upload, arguments.values()))
@@ -60,6 +54,22 @@ def test_wanting_one_gradient_changes_no_bit_of_another(backend):
     for index, together in enumerate(pullback(dy)):
         alone = pullback(dy, needs=[i == index for i in range(3)])[index]
         assert bits(backend.download(alone)) == bits(backend.download(together))
+
+
+@on_cuda
+def test_sampled_rows_that_are_unlike_the_rest(backend):
+    """The worst centre for a chunk: a thread samples every eighth of its 64 rows, 32 apart."""
+    operator, arguments, dy, _ = Case("batch_norm", (2**17, 32)).build()
+    arguments["x"] *= np.float32(1e-3)
+    arguments["x"].reshape(-1, 8, 32, 32)[:, 0] += np.float32(77.7)
+    verify(backend, operator, arguments, np.full_like(dy, 0.1))
+
+
+@on_cuda
+def test_running_sums_of_equal_terms(backend):
+    """Equal terms round the same way at each addition, so their errors add up."""
+    operator, arguments, dy, _ = Case("layer_norm", (2**17, 32)).build()
+    verify(backend, operator, arguments, np.full_like(dy, 0.1))
 
 
 def team_of(launches):

@@ -7,16 +7,9 @@ import sys
 import emulator
 import numpy as np
 import pytest
-from backends import EmulatedBackend
 from emulator import cupy_double
 
-pytestmark = pytest.mark.emulated
-
-
-@pytest.fixture(autouse=True)
-def emulated():
-    with EmulatedBackend().active():
-        yield
+pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("emulated")]
 
 
 def attempt(name, value, size=64):

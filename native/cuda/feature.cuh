@@ -1,7 +1,7 @@
 // How layer, RMS and L2 norm lay their threads over an array, the same way in both directions.
 //
-// Rows: a team per row, with adjacent lanes on adjacent packs. Columns: 32 teams interleaved, with
-// adjacent lanes on adjacent statistics. Either way a warp reads adjacent memory.
+// Rows: a team per row, with adjacent lanes on adjacent packs. Columns: up to 32 teams interleaved,
+// with adjacent lanes on adjacent statistics. Either way a warp reads adjacent memory.
 #pragma once
 
 #include <initializer_list>

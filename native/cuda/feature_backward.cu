@@ -144,8 +144,8 @@ __global__ void __launch_bounds__(largest_block, 1)
 // bits of dx do not depend on which gradients are wanted.
 template <class A>
 static TeamLimits team_limits(const Device& device) {
-  // Besides the two running sums, a team's two buffers hold at most a pair per thread.
-  constexpr int bytes = 2 * ColumnSums<A>::bytes_per_thread + 4 * sizeof(typename A::Real);
+  // Besides the two running sums, a team's two buffers hold under two pairs per thread each.
+  constexpr int bytes = 2 * ColumnSums<A>::bytes_per_thread + 8 * sizeof(typename A::Real);
   int threads = largest_block;
   while (threads * bytes > device.shared_bytes) threads /= 2;
   return {threads, device.max_cluster};

@@ -90,9 +90,8 @@ class Strip {
     column_ = pack.remainder * A::width;
     const int64_t first_row = chunk.remainder * plan.chunk_rows;
     const int64_t rows_left = plan.rows + (column_ < plan.last_row_columns) - first_row;
-    team_rows_ = !active_ || rows_left < 0     ? 0
-                 : rows_left < plan.chunk_rows ? rows_left
-                                               : plan.chunk_rows;
+    const bool has_rows = active_ && rows_left > 0;
+    team_rows_ = has_rows ? (rows_left < plan.chunk_rows ? rows_left : plan.chunk_rows) : 0;
     rows_ = (team_rows_ + blockDim.y - 1 - threadIdx.y) / blockDim.y;
     offset_ = sample_ * (plan.rows * plan.columns + plan.last_row_columns) +
               (first_row + threadIdx.y) * plan.columns + column_;
@@ -119,8 +118,8 @@ class Strip {
   }
 
   // Reads the channel of each column, and calls visit(column, index of its statistic).
-  template <class Real, class Problem, class Visit>
-  __device__ __forceinline__ void read_channels(const Problem& problem, const double* mean,
+  template <class Real, class Visit>
+  __device__ __forceinline__ void read_channels(const ChannelProblem& problem, const double* mean,
                                                 const double* rstd,
                                                 Channel<Real> (&channels)[A::width],
                                                 Visit visit) const {
@@ -166,8 +165,9 @@ __global__ void __launch_bounds__(usual_block, 2)
     strip.sample_tile([&](const Tile<A>& tile, int64_t offset) {
       const Fetched<A> values = tile.fetch({x, offset});
 #pragma unroll
-      for (int i = 0; i < A::size; ++i)
+      for (int i = 0; i < A::size; ++i) {
         sample[i % W] = fma(values[i], d[i % W].scale, sample[i % W]);
+      }
       sample[W] = tile.count / W;
     });
     team.sum(sample);
@@ -197,8 +197,9 @@ __global__ void __launch_bounds__(usual_block, 2)
 
   if (!strip.active() || !team.leads_part()) return;
 #pragma unroll
-  for (int w = 0; w < W; ++w)
+  for (int w = 0; w < W; ++w) {
     partials[team.index() * W + w] = d[w].moments(strip.team_rows(), true);
+  }
 }
 
 template <class A>
@@ -222,9 +223,8 @@ __device__ __forceinline__ void each_gradient_run(
   strip.each_tile([&](const Tile<A>& tile, int64_t offset) {
     const Fetched<A> x = tile.fetch({problem.x, offset}), dy = tile.fetch({problem.dy, offset});
     tile.each_run([&](const auto& run, int start) {
-      visit(
-          run, offset,
-          GradientTile<typename A::Run, A::width>(problem, x.run(start), dy.run(start), channels));
+      using Gradient = GradientTile<typename A::Run, A::width>;
+      visit(run, offset, Gradient(problem, x.run(start), dy.run(start), channels));
     });
   });
 }

@@ -54,8 +54,8 @@ struct Teams {
 
     if (crew <= warp_size) return;
     crew_entries = crew / warp_size * interleaved;
-    block_entries = crew_entries * crews;
-    readers = std::min<int64_t>(next_power_of_two(crew_entries * cluster), warp_size);
+    buffer_entries = crew_entries * crews + (cluster > 1 ? interleaved : 0);
+    readers = std::min<int64_t>(next_power_of_two(crew_entries), warp_size);
   }
 
   int64_t lanes() const { return parts.value() * block.y; }
@@ -68,8 +68,9 @@ struct Teams {
   int cluster = 1;
   bool split;  // a team's blocks cannot talk, and each sums only its own part
 
-  // Where a crew has several warps, each leaves one entry per team in shared memory.
-  int crew_entries = 0, block_entries = 0;
+  // Where a crew has several warps, each leaves one entry per team in shared memory. So does each
+  // block of a cluster.
+  int crew_entries = 0, buffer_entries = 0;
   int readers = 0;  // lanes of a warp that read different entries
 };
 
@@ -103,7 +104,7 @@ class Team {
  public:
   // A team takes the start of the block's shared memory, for two buffers.
   PYNORM_INLINE static size_t shared_bytes(const Teams& teams) {
-    return 2 * teams.block_entries * sizeof(Entry);
+    return 2 * teams.buffer_entries * sizeof(Entry);
   }
 
   static Grid grid(const Teams& teams) {
@@ -134,52 +135,74 @@ class Team {
 
   // Whether the condition holds for any of the threads that must call sum() together.
   __device__ __forceinline__ bool any(bool condition) const {
-    return teams_.block_entries ? __syncthreads_or(condition) : __any_sync(all_lanes, condition);
+    return teams_.buffer_entries ? __syncthreads_or(condition) : __any_sync(all_lanes, condition);
   }
 
   // Gives every member the same totals: by shuffles within a warp, then through shared memory.
   template <int N>
   __device__ __forceinline__ void sum(T (&values)[N]) {
     static_assert(N <= Capacity);
-    const int interleaved = blockDim.x;
-    if (!teams_.block_entries) return warp_sum(values, interleaved, interleaved * blockDim.y);
-    warp_sum(values, interleaved, warp_size);
-
+    if (!teams_.buffer_entries) return warp_sum(values, blockDim.x, blockDim.x * blockDim.y);
+    warp_sum(values, blockDim.x, warp_size);
     // The buffers take turns, so one barrier also protects the readers of the sum before.
-    Entry* const entries =
-        reinterpret_cast<Entry*>(shared_memory()) + buffer_ + threadIdx.z * teams_.crew_entries;
-    buffer_ ^= teams_.block_entries;
-    const unsigned in_crew = threadIdx.y * interleaved + threadIdx.x;
-    if (in_crew % warp_size == threadIdx.x) {
-      Entry& mine = entries[in_crew / warp_size * interleaved + threadIdx.x];
-#pragma unroll
-      for (int n = 0; n < N; ++n) mine.values[n] = values[n];
-    }
-    teams_.cluster > 1 ? cluster_barrier() : __syncthreads();
-
-    // Each warp gathers all entries again. Its readers take them in turn, from every block.
-#pragma unroll
-    for (int n = 0; n < N; ++n) values[n] = 0;
-    const int readers = teams_.readers;
-#pragma unroll 1
-    for (int i = in_crew & (readers - 1); i < teams_.crew_entries * teams_.cluster; i += readers) {
-      const Entry entry = teams_.cluster > 1 ? cluster_entry(entries, i) : entries[i];
-#pragma unroll
-      for (int n = 0; n < N; ++n) values[n] += entry.values[n];
-    }
-    warp_sum(values, interleaved, readers);
+    Entry* const buffer = reinterpret_cast<Entry*>(shared_memory()) + buffer_start_;
+    buffer_start_ ^= teams_.buffer_entries;
+    sum_warps(values, buffer + threadIdx.z * teams_.crew_entries);
+    if (teams_.cluster > 1) sum_blocks(values, buffer[teams_.crew_entries + threadIdx.x]);
   }
 
   unsigned batch, part;
 
  private:
-  __device__ __forceinline__ Entry cluster_entry(const Entry* entries, int index) const {
-    const int rank = index / teams_.crew_entries, in_block = index % teams_.crew_entries;
-    return *static_cast<const Entry*>(in_cluster_block(entries + in_block, rank));
+  // Each warp leaves an entry per team, and then adds up all of its crew's.
+  template <int N>
+  __device__ __forceinline__ void sum_warps(T (&values)[N], Entry* entries) const {
+    const unsigned in_crew = threadIdx.y * blockDim.x + threadIdx.x;
+    if (in_crew % warp_size == threadIdx.x) {
+      put(values, entries[in_crew / warp_size * blockDim.x + threadIdx.x]);
+    }
+    __syncthreads();
+    clear(values);
+#pragma unroll 1
+    for (int i = in_crew & (teams_.readers - 1); i < teams_.crew_entries; i += teams_.readers) {
+      add(entries[i], values);
+    }
+    warp_sum(values, blockDim.x, teams_.readers);
+  }
+
+  // Each block leaves its total, and reads the others' from their shared memory.
+  template <int N>
+  __device__ __forceinline__ void sum_blocks(T (&values)[N], Entry& total) const {
+    if (leads_part()) put(values, total);
+    cluster_barrier();
+    clear(values);
+#pragma unroll 1
+    for (int rank = 0; rank < teams_.cluster; rank += 2) {  // two reads in flight at a time
+      add(*static_cast<const Entry*>(in_cluster_block(&total, rank)), values);
+      add(*static_cast<const Entry*>(in_cluster_block(&total, rank + 1)), values);
+    }
+  }
+
+  template <int N>
+  __device__ __forceinline__ static void put(const T (&values)[N], Entry& entry) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) entry.values[n] = values[n];
+  }
+
+  template <int N>
+  __device__ __forceinline__ static void clear(T (&values)[N]) {
+#pragma unroll
+    for (T& value : values) value = 0;
+  }
+
+  template <int N>
+  __device__ __forceinline__ static void add(const Entry& entry, T (&values)[N]) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) values[n] += entry.values[n];
   }
 
   const Teams& teams_;
-  int buffer_ = 0;
+  int buffer_start_ = 0;
 };
 
 }  // namespace pynorm::cuda
