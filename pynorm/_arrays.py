@@ -94,9 +94,11 @@ class _Torch(Library):
         self.torch = torch
         self.dtypes = [getattr(torch, name) for name in DTYPES]
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        self.plain_types = (torch.Tensor, torch.nn.Parameter)
+        self.is_grad_enabled, self.new_like = torch.is_grad_enabled, torch.empty_like
 
     def check(self, name: str, array: Array, writing: bool) -> None:
-        if array.requires_grad and self.torch.is_grad_enabled():
+        if array.requires_grad and self.is_grad_enabled():
             raise ValueError(
                 f"{name} requires grad, but this function records no autograd graph; "
                 "use pynorm.torch, or torch.no_grad()"
@@ -122,8 +124,8 @@ class _Torch(Library):
             return None
         try:
             if model.dtype is self.dtypes[dtype]:  # a keyword would cost a tenth of a small call
-                return self.torch.empty_like(model)
-            return self.torch.empty_like(model, dtype=self.dtypes[dtype])
+                return self.new_like(model)
+            return self.new_like(model, dtype=self.dtypes[dtype])
         except RuntimeError as error:
             raise self._as_memory_error(error) from None
 
@@ -144,6 +146,16 @@ class _Torch(Library):
     def _as_memory_error(self, error: RuntimeError) -> Exception:
         exhausted = isinstance(error, self.torch.OutOfMemoryError) or "allocate" in str(error)
         return MemoryError(str(error)) if exhausted else error
+
+
+class _TorchWrapper(_Torch):
+    """Fake, distributed and other tensors that only stand for memory: their address is not one."""
+
+    def check(self, name: str, array: Array, writing: bool) -> None:
+        raise TypeError(
+            f"{name} must be a plain strided CPU or CUDA array, got a {type(array).__name__}; "
+            "use pynorm.torch, which hands such tensors to PyTorch"
+        )
 
 
 class _CuPy(Library):
@@ -194,6 +206,8 @@ def _find_library(kind: type) -> Library | None:
     for module_name, type_name, adapter in ("torch", "Tensor", _Torch), ("cupy", "ndarray", _CuPy):
         module = sys.modules.get(module_name)
         if module is not None and issubclass(kind, base := getattr(module, type_name)):
+            if adapter is _Torch and kind.__torch_dispatch__ is not base.__torch_dispatch__:  # type: ignore[attr-defined]
+                return _TorchWrapper(module)
             return KNOWN_TYPES.setdefault(base, adapter(module))
     speaks_dlpack = hasattr(kind, "__dlpack__") and not issubclass(kind, (np.ndarray, np.generic))
     return FOREIGN if speaks_dlpack else None

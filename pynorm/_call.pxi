@@ -15,6 +15,12 @@ cdef void* _allocate_scratch(void* owner, size_t size) except NULL with gil:
     return <void*><uintptr_t>address
 
 
+cdef void _ask_for_huge_pages(const native.Array* dense) noexcept:
+    native.ask_for_huge_pages(
+        dense.data, native.element_count(dense[0]) * native.size_of(dense.dtype)
+    )
+
+
 @cython.final
 @cython.no_gc
 cdef class _Call:
@@ -137,7 +143,8 @@ cdef class _Call:
                 if writing and flags & (native.kReadOnly | native.kIsCopied):
                     raise read_only(name)
         except (BufferError, RuntimeError) as error:
-            raise TypeError(f"{name} must be a plain strided CPU or CUDA array: {error}") from error
+            cause = str(error).partition("\n")[0]  # PyTorch appends a C++ stack trace
+            raise TypeError(f"{name} must be a plain strided CPU or CUDA array: {cause}") from None
         self.expect_device(name, _device_of(name, tensor.device_type, tensor.device_id))
         return _view_tensor(name, &tensor, view)
 
@@ -157,9 +164,7 @@ cdef class _Call:
             array = self.library.empty(shape, <int>like.dtype, self.device)
         self.view_foreign(name, self.library, array, view, True)
         if self.device == HOST:
-            native.ask_for_huge_pages(
-                view.data, native.element_count(view[0]) * native.size_of(view.dtype)
-            )
+            _ask_for_huge_pages(view)
         return array
 
     cdef object statistic(self, const vector[int64_t]& shape, native.Array* view):

@@ -17,6 +17,7 @@ import numpy as np
 from pynorm._arrays import (
     FOREIGN,
     KNOWN_TYPES,
+    _Torch,
     as_numpy,
     bfloat16_dtype,
     library_of,
@@ -32,6 +33,7 @@ include "_options.pxi"
 include "_numpy.pxi"
 include "_dlpack.pxi"
 include "_call.pxi"
+include "_tensor_rows.pxi"
 include "_exchange.pxi"
 
 cdef extern from *:
