@@ -1,0 +1,49 @@
+"""PyTorch's norm layers and functions on pynorm's kernels. Start with `convert(model)`."""
+
+try:
+    import torch as _torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "pynorm.torch needs PyTorch 2.11 or later: pip install torch", name="torch"
+    ) from None
+
+if _torch.__version__ < "2.11.0.dev0":  # a TorchVersion, which compares as versions do
+    raise ImportError(f"pynorm.torch needs PyTorch 2.11 or later, found {_torch.__version__}")
+
+from pynorm.torch import functional
+from pynorm.torch._convert import convert, explain, revert
+from pynorm.torch._modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
+from pynorm.torch._sync_batch_norm import SyncBatchNorm
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+    "SyncBatchNorm",
+    "convert",
+    "explain",
+    "functional",
+    "revert",
+]
+
+# Pickles name the public home of these, so that the private one may move.
+for _name in set(__all__) - {"functional"}:
+    globals()[_name].__module__ = __name__

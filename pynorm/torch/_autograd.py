@@ -1,0 +1,64 @@
+"""The kernels as nodes of an autograd graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pynorm._results import Gradients, Stats
+from pynorm.torch import _formula
+from pynorm.torch._eager import is_plain_gradient, is_transformed, is_watched
+from pynorm.torch._norm import Norm
+
+
+def remember(
+    ctx: Any, norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Stats
+) -> None:
+    """For a node whose first inputs are x, weight, bias and residual. x is what was normalized."""
+    ctx.norm = norm
+    ctx.save_for_backward(x, weight, bias, *stats)
+    ctx.set_materialize_grads(False)
+
+
+def input_gradients(
+    ctx: Any, dy: Tensor | None, dtotal: Tensor | None, backward: Callable[..., Gradients]
+) -> tuple[Tensor | None, ...]:
+    """One gradient per input of a node, by a function with the arguments of `Norm.backward`."""
+    needs_dx, needs_dweight, needs_dbias, needs_dresidual, *others = ctx.needs_input_grad
+    needs = (needs_dx or needs_dresidual, needs_dweight, needs_dbias)
+    dx, dweight, dbias = dtotal, None, None
+    if dy is not None:
+        x, weight, bias, *stats = ctx.saved_tensors
+        dx, dweight, dbias = backward(ctx.norm, dy, dtotal, x, weight, bias, Stats(*stats), needs)
+    dresidual = dx if needs_dresidual else None
+    return (dx if needs_dx else None, dweight, dbias, dresidual, *[None] * len(others))
+
+
+class Normalize(torch.autograd.Function):
+    # With ctx in forward, not setup_context, for which apply() binds a signature on every call.
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        norm: Norm,
+    ) -> Any:
+        y, total, stats = norm.forward(x, weight, bias, residual, running_mean, running_var)
+        remember(ctx, norm, x if total is None else total, weight, bias, stats)
+        return y if total is None else (y, total)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None) -> Any:
+        needs_formula = (
+            torch.is_grad_enabled()  # create_graph=True
+            or is_transformed()
+            or is_watched()
+            or not (is_plain_gradient(dy) and is_plain_gradient(dtotal))
+        )
+        backward = _formula.backward if needs_formula else Norm.backward
+        return input_gradients(ctx, dy, dtotal, backward)

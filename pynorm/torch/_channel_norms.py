@@ -1,0 +1,161 @@
+"""Group, instance and batch norm as functions with autograd."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pynorm._results import Activation
+from pynorm.torch._conventions import autocast, channels_first_or_last
+from pynorm.torch._dispatch import is_eligible, run
+from pynorm.torch._formula import activate
+from pynorm.torch._norm import Norm
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """activation((input - mean) / sqrt(var + eps) * weight + bias), per sample and group.
+
+    As `torch.nn.functional.group_norm`. `activation` is None, "relu" or "silu", and is fused into
+    both passes.
+
+    >>> import torch
+    >>> from pynorm.torch.functional import group_norm
+    >>> group_norm(torch.tensor([[1.0, 3.0, 9.0, 5.0]]), 2, eps=0, activation="relu")
+    tensor([[0., 1., 1., 0.]])
+    """
+    check_activation(activation)
+    if is_eligible(input) and _are_per_channel(input, weight, bias) and input.numel() != num_groups:
+        x = autocast("group_norm", channels_first_or_last(input))
+        norm = Norm("group", eps, activation=activation, num_groups=num_groups)
+        if (y := run(norm, x, weight, bias)) is not None:
+            return y
+    return activate(F.group_norm(input, num_groups, weight, bias, eps), activation)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """activation((input - mean) / sqrt(var + eps) * weight + bias), per channel.
+
+    As `torch.nn.functional.batch_norm`: training uses the batch's statistics and moves the running
+    ones towards them by `momentum`; otherwise the running ones are used.
+
+    >>> import torch
+    >>> from pynorm.torch.functional import batch_norm
+    >>> mean, var = torch.zeros(1), torch.ones(1)
+    >>> batch_norm(torch.tensor([[10.0], [30.0]]), mean, var, training=True).T, mean
+    (tensor([[-1.0000,  1.0000]]), tensor([2.]))
+    """
+    check_activation(activation)
+    if is_eligible(input) and _is_usual_batch(input, running_mean, running_var, training, eps):
+        norm = Norm("batch", eps, activation=activation, training=training, momentum=momentum)
+        y = run(norm, channels_first_or_last(input), weight, bias, None, running_mean, running_var)
+        if y is not None:
+            return y
+    y = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return activate(y, activation)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+) -> Tensor:
+    """activation((input - mean) / sqrt(var + eps) * weight + bias), per sample and channel.
+
+    As `torch.nn.functional.instance_norm`: the running statistics move towards the samples'
+    average, and are used in place of the input's if `use_input_stats` is False.
+
+    >>> import torch
+    >>> from pynorm.torch.functional import instance_norm
+    >>> instance_norm(torch.tensor([[[1.0, 3.0], [9.0, 5.0]]]), eps=0)[0]
+    tensor([[-1.,  1.],
+            [ 1., -1.]])
+    """
+    check_activation(activation)
+    running = (running_mean, running_var)
+    if is_eligible(input) and _are_per_channel(input, weight, bias, *running) and input.numel():
+        x, y = input.contiguous(), None
+        if not use_input_stats:
+            y = batch_norm(x, *running, weight, bias, False, 0.0, eps, activation=activation)
+        elif math.prod(x.shape[2:]) == 1:
+            pass  # which PyTorch refuses
+        elif running_mean is None and running_var is None:
+            norm = Norm("group", eps, activation=activation, num_groups=x.shape[1])
+            y = run(norm, x, weight, bias)
+        elif running_mean is not None and running_var is not None:
+            norm = Norm("batch", eps, activation=activation, momentum=momentum)
+            y = _tracking_instance_norm(norm, x, weight, bias, running_mean, running_var)
+        if y is not None:
+            return y
+    y = F.instance_norm(input, *running, weight, bias, use_input_stats, momentum, eps)
+    return activate(y, activation)
+
+
+def check_activation(activation: Activation) -> None:
+    if activation not in (None, "relu", "silu"):
+        raise ValueError(f"activation must be None, 'relu' or 'silu', got {activation!r}")
+
+
+def _are_per_channel(x: Tensor, *tensors: Tensor | None) -> bool:
+    if x.dim() < 2:
+        return False
+    shape = (x.shape[1],)
+    return all(
+        each is None or (isinstance(each, Tensor) and each.shape == shape) for each in tensors
+    )
+
+
+def _is_usual_batch(
+    x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, training: bool, eps: float
+) -> bool:
+    """False where PyTorch is stricter than the kernels, so that it can raise its errors."""
+    if x.dim() < 2 or (running_mean is None) != (running_var is None):
+        return False
+    return eps > 0 and x.numel() != x.shape[1] if training else running_mean is not None
+
+
+def _tracking_instance_norm(
+    norm: Norm,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+) -> Tensor | None:
+    """A batch norm of one sample that has every sample's channels."""
+    samples = x.shape[0]
+    weight, bias = (None if each is None else each.repeat(samples) for each in (weight, bias))
+    means, variances = (each.double().repeat(samples) for each in (running_mean, running_var))
+    y = run(norm, x.view(1, samples * x.shape[1], -1), weight, bias, None, means, variances)
+    if y is None:
+        return None
+    with torch.no_grad():
+        running_mean.copy_(means.view(samples, -1).mean(0))
+        running_var.copy_(variances.view(samples, -1).mean(0))
+    return y.view(x.shape)

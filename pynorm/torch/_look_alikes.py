@@ -1,0 +1,43 @@
+"""Layers of other libraries' classes, run on our kernels where a probe has vouched for that."""
+
+import functools
+from typing import Any, ClassVar
+
+from torch import nn
+
+from pynorm.torch._conventions import is_autocast_half
+from pynorm.torch._dispatch import is_eligible, run
+from pynorm.torch._probe import RANKS, Recipe, stand_in
+
+
+class LookAlike(nn.Module):
+    """Mixed in ahead of the original class, whose forward takes whatever was not probed."""
+
+    _pynorm_original: ClassVar[type[nn.Module]]
+    _pynorm_recipe: ClassVar[Recipe]
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) == 1 and not keywords and is_eligible(x := arguments[0]):
+            recipe = self._pynorm_recipe
+            weight: Any = self.weight
+            bias: Any = self.bias if recipe.has_bias else None
+            # Classes disagree on the result's dtype once the input's and the weight's differ.
+            if x.dtype == weight.dtype and x.dim() in RANKS and not is_autocast_half(x):
+                x = x.contiguous() if recipe.is_contiguous else x
+                if (y := run(recipe.norm(self), x, weight, bias)) is not None:
+                    return y
+        return super().forward(*arguments, **keywords)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Stored as the original layer and a call to `convert`, since this class has no home."""
+        from pynorm.torch import convert
+
+        # The state comes second, because a hook in it may refer back to the layer.
+        return convert, (stand_in(self, self._pynorm_original),), self.__getstate__()
+
+
+@functools.cache
+def look_alike_class(original: type[nn.Module], recipe: Recipe) -> type[LookAlike]:
+    """It keeps the original's name, by which libraries find their norm layers."""
+    members = {"_pynorm_original": original, "_pynorm_recipe": recipe, "__module__": __name__}
+    return type(original.__name__, (LookAlike, original), members)

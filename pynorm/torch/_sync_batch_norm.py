@@ -1,0 +1,100 @@
+"""The batch norm layer whose batch is spread over the ranks of a process group."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pynorm._results import Activation
+from pynorm.torch import _formula
+from pynorm.torch._conventions import channels_first_or_last
+from pynorm.torch._dispatch import is_eligible, run
+from pynorm.torch._modules import BatchLayer
+from pynorm.torch._norm import Norm
+from pynorm.torch._ranks import name_if_shared
+
+
+# Not derived from nn.SyncBatchNorm: DistributedDataParallel refuses any instance of that on a CPU.
+class SyncBatchNorm(BatchLayer):
+    """`torch.nn.SyncBatchNorm`, on CPUs too: activation((x - mean) / sqrt(var + eps) * w + b).
+
+    In training the statistics are over the samples of all ranks of `process_group`, the default
+    group unless given. Ranks may hold any number of samples, or none. In evaluation, and where
+    there is one process only, this is a plain batch norm.
+
+    >>> import torch, pynorm.torch
+    >>> pynorm.torch.SyncBatchNorm(1)(torch.tensor([[10.0], [30.0]])).detach().T
+    tensor([[-1.0000,  1.0000]])
+    """
+
+    _reverts_to = "SyncBatchNorm"  # in torch.nn; convert() notes here what a layer was
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        activation: Activation = None,
+        **keywords: Any,
+    ) -> None:
+        options = (eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(num_features, *options, activation=activation, **keywords)
+        self.process_group = process_group
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """`convert(module, sync_batch_norm=True)` for the batch norm layers alone.
+
+        >>> import torch, pynorm.torch
+        >>> layer = pynorm.torch.SyncBatchNorm.convert_sync_batchnorm(torch.nn.BatchNorm2d(3))
+        >>> type(layer).__name__
+        'SyncBatchNorm'
+        """
+        from pynorm.torch import convert
+
+        batch_norms = nn.modules.batchnorm._BatchNorm
+        for layer in module.modules():
+            if isinstance(layer, batch_norms):
+                convert(layer, sync_batch_norm=True, process_group=process_group)
+        return module
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2 or input.shape[1] == 0:
+            raise ValueError(
+                f"input must have a batch axis and one channel or more, got {tuple(input.shape)}"
+            )
+
+    def _normalize(
+        self, x: Tensor, mean: Tensor | None, var: Tensor | None, training: bool, momentum: float
+    ) -> Tensor:
+        group = name_if_shared(self.process_group) if self.training else None
+        if group is None:
+            return super()._normalize(x, mean, var, training, momentum)
+        norm = Norm(
+            "batch", self.eps, activation=self.activation, momentum=momentum, process_group=group
+        )
+        if is_eligible(x):
+            y = run(norm, channels_first_or_last(x), self.weight, self.bias, None, mean, var)
+            if y is not None:
+                return y
+        if mean is not None and var is not None:
+            _update_by_formula(x, mean, var, momentum, group)
+        return _formula.forward(norm, x, self.weight, self.bias)
+
+
+def _update_by_formula(
+    x: Tensor, running_mean: Tensor, running_var: Tensor, momentum: float, group: str
+) -> None:
+    with torch.no_grad():
+        count, mean, var = _formula.moments_over_ranks(_formula.widened(x), group)
+        if count == 1:
+            raise ValueError("the ranks hold one value per channel in all, which has no variance")
+        if count > 1:
+            for running, batch in (running_mean, mean), (running_var, var * count / (count - 1)):
+                running.copy_((1 - momentum) * running + momentum * batch.flatten())

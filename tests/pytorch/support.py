@@ -1,0 +1,128 @@
+"""What the PyTorch tests share: a table of calls, and ways to watch and compare them."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from pynorm.torch import functional as ours
+
+
+@contextlib.contextmanager
+def operators_run():
+    """The names of the dispatched operators. Unlike a mode, the profiler changes no call's way."""
+    names = set()
+    with torch.autograd.profiler.profile() as profile:
+        yield names
+    names.update(event.name() for event in profile.kineto_results.events())
+
+
+@contextlib.contextmanager
+def on_kernels():
+    """Fails if PyTorch computes a norm, with its operator or from elementary ones."""
+    with operators_run() as names:
+        yield
+    theirs = {name for name in names if name.startswith("aten::")} - {"aten::normal_"}
+    assert not {name for name in theirs if "norm" in name or "rsqrt" in name}
+
+
+@dataclasses.dataclass
+class Call:
+    """Two functions of (x, weight, bias) that should agree. x is (4, 6, 5, 6) unless given."""
+
+    ours: Callable
+    theirs: Callable
+
+    def arguments(self, dtype=torch.float64, shape=(4, 6, 5, 6), device="cpu", grad=True):
+        sizes = (shape, (6,), (6,))
+        return [torch.randn(s, dtype=dtype, device=device, requires_grad=grad) for s in sizes]
+
+
+def _alike(call):
+    return Call(functools.partial(call, ours), functools.partial(call, F))
+
+
+def _running(x):
+    mean = torch.linspace(-1, 1, 6, dtype=x.dtype, device=x.device)
+    return mean, mean + 2
+
+
+def _channels(function, x):
+    return function(x.movedim(1, -1)).movedim(-1, 1)
+
+
+def _mixed(y, total):
+    return y + total.sin()
+
+
+CALLS = {
+    "layer": _alike(lambda f, x, w, b: f.layer_norm(x, [6], w, b)),
+    "rms": _alike(lambda f, x, w, b: f.rms_norm(x, [6], w, 1e-6)),
+    "normalize": _alike(lambda f, x, w, b: f.normalize(x)),
+    "group": _alike(lambda f, x, w, b: f.group_norm(x, 3, w, b)),
+    "instance": _alike(lambda f, x, w, b: f.instance_norm(x, None, None, w, b)),
+    "instance, tracking": _alike(lambda f, x, w, b: f.instance_norm(x, *_running(x), w, b)),
+    "instance, frozen": _alike(lambda f, x, w, b: f.instance_norm(x, *_running(x), w, b, False)),
+    "batch": _alike(lambda f, x, w, b: f.batch_norm(x, *_running(x), w, b, True)),
+    "batch, frozen": _alike(lambda f, x, w, b: f.batch_norm(x, *_running(x), w, b)),
+    "layer, axis": Call(
+        lambda x, w, b: ours.layer_norm(x, [6], w, b, axis=1),
+        lambda x, w, b: _channels(lambda x: F.layer_norm(x, [6], w, b), x),
+    ),
+    "rms, axis, offset": Call(
+        lambda x, w, b: ours.rms_norm(x, [6], w, axis=1, weight_offset=1.0),
+        lambda x, w, b: _channels(lambda x: F.rms_norm(x, [6], w + 1), x),
+    ),
+    "add layer": Call(
+        lambda x, w, b: _mixed(*ours.add_layer_norm(x, x.flip(0), [6], w, b)),
+        lambda x, w, b: _mixed(F.layer_norm(total := x + x.flip(0), [6], w, b), total),
+    ),
+    "add rms": Call(
+        lambda x, w, b: _mixed(*ours.add_rms_norm(x, x.flip(0), [6], w)),
+        lambda x, w, b: _mixed(F.rms_norm(total := x + x.flip(0), [6], w), total),
+    ),
+    "group, silu": Call(
+        lambda x, w, b: ours.group_norm(x, 2, w, b, activation="silu"),
+        lambda x, w, b: F.silu(F.group_norm(x, 2, w, b)),
+    ),
+    "instance, silu": Call(
+        lambda x, w, b: ours.instance_norm(x, None, None, w, b, activation="silu"),
+        lambda x, w, b: F.silu(F.instance_norm(x, None, None, w, b)),
+    ),
+    "batch, relu": Call(
+        lambda x, w, b: ours.batch_norm(x, None, None, w, b, True, activation="relu"),
+        lambda x, w, b: F.relu(F.batch_norm(x, None, None, w, b, True)),
+    ),
+}
+
+
+def cotangent(y):
+    """The same values for every y of one shape."""
+    steps = torch.arange(y.numel(), dtype=torch.float64, device=y.device)
+    return steps.square().sin().reshape(y.shape).to(y.dtype)
+
+
+def value_and_gradients(function, arguments, leaves=None):
+    y = function(*arguments)
+    leaves = arguments if leaves is None else leaves
+    return [y, *torch.autograd.grad(y, leaves, cotangent(y), materialize_grads=True)]
+
+
+def assert_near(found, exact, bound):
+    """Lists of tensors, each within `bound` of its largest exact value."""
+    for each, wanted in zip(found, exact, strict=True):
+        scale = wanted.abs().max().item() if wanted.numel() else 0
+        assert_close(each.to(wanted), wanted, rtol=0, atol=bound * scale)
+
+
+def randomized(model):
+    """Ones and zeros as parameters would hide a weight or a bias that is ignored."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    return model

@@ -1,0 +1,164 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+
+import pynorm.torch
+from pynorm.torch import functional as ours
+from pynorm.torch._norm import Norm
+from pynorm.torch._operators import backward_operator, norm_operator
+
+from .layers import Scaled
+from .support import CALLS, randomized, value_and_gradients
+
+NORMS = [
+    Norm("layer", 1e-5, [1]),
+    Norm("rms", 1e-6, [-3], weight_offset=1.0),
+    Norm("l2", 1e-12, [1, 3]),
+    Norm("group", 1e-5, [1], activation="silu", num_groups=3),
+    Norm("batch", 1e-5, [1], momentum=1.0),
+    Norm("batch", 1e-5, [1], training=False),
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    """The function compiled in one piece, and the code of its graphs as they come."""
+    graphs = []
+
+    def record(graph, _):
+        graphs.append(graph.code)
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=record, bw_compiler=record)
+    return torch.compile(function, backend=backend, fullgraph=True, **options), graphs
+
+
+def assert_all_on_kernels(graphs):
+    assert any("pynorm.norm.default" in code for code in graphs)
+    assert any("pynorm.norm_backward.default" in code for code in graphs)
+    assert not any("aten.native_" in code or "rsqrt" in code for code in graphs)
+
+
+@pytest.mark.parametrize("norm", NORMS, ids=lambda norm: norm.kind)
+def test_opcheck(norm):
+    x, weight, bias = CALLS["layer"].arguments(torch.float32)
+    x = x.detach().to(memory_format=torch.channels_last).requires_grad_()
+    weight, bias = None if norm.kind == "l2" else weight, bias if norm.is_centred else None
+    residual = torch.randn(x.shape, requires_grad=True) if norm.kind == "rms" else None
+    running = [torch.rand(6) if not norm.training else None for _ in range(2)]
+    arguments = (x, weight, bias, residual, *running, *norm)
+    torch.library.opcheck(norm_operator, arguments)
+
+    with torch.no_grad():
+        y, total, mean, rstd, _, _ = norm_operator(*arguments)
+    saved = [None if each is None else each.detach() for each in (x, weight, bias)]
+    needs = [each is not None for each in saved]
+    torch.library.opcheck(backward_operator, (y, total, *saved, mean, rstd, needs, *norm))
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_functions_compile_whole_onto_the_kernels(call):
+    arguments = call.arguments()
+    function, graphs = compiled(call.ours)
+    assert_close(*(value_and_gradients(f, arguments) for f in (function, call.theirs)))
+    assert_all_on_kernels(graphs)
+
+
+def small_network():
+    layers = nn.Sequential(
+        nn.BatchNorm2d(6),
+        nn.SiLU(),
+        nn.GroupNorm(2, 6),
+        nn.InstanceNorm2d(6, affine=True, track_running_stats=True),
+        nn.LayerNorm(4),
+        Scaled(4),
+        nn.RMSNorm(4),
+        nn.SyncBatchNorm(6),
+    )
+    theirs = randomized(layers).double()
+    return pynorm.torch.convert(copy.deepcopy(theirs)), theirs
+
+
+def assert_same_step(function, model, theirs, x):
+    found = value_and_gradients(function, [x], [x, *model.parameters()])
+    assert_close(found, value_and_gradients(theirs, [x], [x, *theirs.parameters()]))
+    assert_close(model.state_dict(), theirs.state_dict())
+
+
+def images(count, height=5):
+    return torch.randn(count, 6, height, 4, dtype=torch.float64, requires_grad=True)
+
+
+def test_dynamic_shapes_need_one_graph_each_way():
+    model, theirs = small_network()
+    function, graphs = compiled(model, dynamic=True)
+    for x in images(3), images(7, height=9):
+        assert_same_step(function, model, theirs, x)
+    assert_all_on_kernels(graphs)
+    assert len(graphs) == 2
+
+
+def test_inductor_trains_and_evaluates():
+    model, theirs = small_network()
+    function = torch.compile(model, fullgraph=True)
+    for _ in range(2):
+        x = images(3).to(memory_format=torch.channels_last)
+        assert_same_step(function, model, theirs, x)
+    with torch.no_grad():
+        assert_close(function.eval()(x), theirs.eval()(x))
+
+
+def test_checkpointing_inside_a_graph_updates_the_statistics_once():
+    theirs = randomized(nn.BatchNorm2d(6)).double()
+    model = pynorm.torch.convert(copy.deepcopy(theirs))
+    function, graphs = compiled(lambda x: checkpoint(model, x, use_reentrant=False))
+    assert_same_step(function, model, theirs, images(3))
+    assert_all_on_kernels(graphs)
+
+
+def test_a_cumulative_average_compiles():
+    theirs = nn.BatchNorm2d(6, momentum=None).double()
+    model = pynorm.torch.convert(copy.deepcopy(theirs))
+    function, graphs = compiled(model)
+    for _ in range(3):
+        assert_same_step(function, model, theirs, images(3))
+    assert_all_on_kernels(graphs)
+
+
+def test_an_empty_batch_leaves_the_statistics_alone():
+    model = pynorm.torch.BatchNorm2d(6).double()
+    assert compiled(model)[0](images(0)).shape == (0, 6, 5, 4)
+    assert model.running_mean.tolist() == [0] * 6
+    assert model.running_var.tolist() == [1] * 6
+
+
+UNCOVERED = {
+    "negative eps": lambda x: ours.layer_norm(x, [4], eps=-1e-9),
+    "p=1": lambda x: ours.normalize(x, p=1),
+    "jvp": lambda x: torch.func.jvp(lambda x: ours.layer_norm(x, [4]), (x,), (x.cos(),))[1],
+    "vmap": torch.func.vmap(lambda x: ours.group_norm(x, 1)),
+    "grad": torch.func.grad(lambda x: ours.rms_norm(x, [4]).sin().sum()),
+}
+
+
+@pytest.mark.parametrize("function", UNCOVERED.values(), ids=UNCOVERED)
+def test_uncovered_calls_compile_too(function):
+    x = images(3).detach()
+    assert_close(compiled(function)[0](x), function(x))
+
+
+def test_a_subclass_compiles_to_pytorchs_operator():
+    x = images(3).detach()
+    function, graphs = compiled(lambda x: ours.layer_norm(x, [4]))
+    assert_close(function(TwoTensor(x, x.cos())).b, ours.layer_norm(x.cos(), [4]))
+    assert "pynorm" not in graphs[0]

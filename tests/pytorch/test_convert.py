@@ -1,0 +1,193 @@
+import copy
+import inspect
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import pynorm.torch
+from pynorm.torch import convert, explain, revert
+
+from .layers import LOOK_ALIKES, NEAR_MISSES, Scaled
+from .support import assert_near, on_kernels, randomized, value_and_gradients
+
+LAYERS = [name for name in pynorm.torch.__all__ if "Norm" in name]
+
+
+def made(name, home=nn, **options):
+    return getattr(home, name)(*((2, 6) if name == "GroupNorm" else (6,)), **options)
+
+
+def converted_names(model):
+    return [layer.name for layer in explain(model) if layer.converted]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_constructors_are_pytorchs_plus_keywords(name):
+    def positional(kind):
+        parameters = inspect.signature(kind).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+
+    ours, theirs = getattr(pynorm.torch, name), getattr(nn, name)
+    assert positional(ours) == positional(theirs)
+    assert issubclass(ours, theirs.__base__ if name == "SyncBatchNorm" else theirs)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_root_is_converted_and_reverted_in_place(name):
+    layer = made(name)
+    before = dict(vars(layer))
+    assert convert(layer) is layer
+    assert type(layer) is getattr(pynorm.torch, name)
+    assert type(revert(layer)) is getattr(nn, name)
+    assert vars(layer) == before
+    assert vars(revert(made(name, pynorm.torch))).keys() == before.keys()
+
+
+@pytest.mark.parametrize("name", ["GroupNorm", "InstanceNorm1d", "BatchNorm1d", "SyncBatchNorm"])
+def test_an_activation_is_applied_shown_and_not_reverted_away(name):
+    layer, x = revert(made(name, pynorm.torch, activation="silu")), torch.randn(4, 6, 5)
+    assert_close(layer(x), nn.functional.silu(made(name)(x)))
+    assert repr(layer).endswith(", activation='silu')")
+    with pytest.raises(ValueError, match="activation must be"):
+        made(name, pynorm.torch, activation="gelu")
+
+
+def test_layers_pass_on_axis_and_offset():
+    x = torch.randn(2, 6, 3)
+    layer = pynorm.torch.RMSNorm(6, axis=1, weight_offset=1.0)
+    assert not layer.weight.any()
+    assert_close(layer(x), nn.RMSNorm(6)(x.mT).mT)
+    assert_close(pynorm.torch.LayerNorm(6, axis=1)(x), nn.LayerNorm(6)(x.mT).mT)
+
+
+def test_batch_norm_stops_tracking_when_told():
+    theirs = nn.BatchNorm1d(6)
+    theirs.track_running_stats = False
+    layer, x = convert(copy.deepcopy(theirs)), torch.randn(4, 6)
+    for training in True, False:
+        assert_close(layer.train(training)(x), theirs.train(training)(x))
+        assert_close(layer.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, Scaled])
+def test_parameters_hooks_and_sharing_survive(kind):
+    layer, calls = kind(6), []
+    layer.register_forward_hook(lambda *_: calls.append("forward"))
+    layer.register_full_backward_hook(lambda *_: calls.append("backward"))
+    model, weight = nn.Sequential(layer, nn.Sequential(layer)), layer.weight
+    convert(convert(model))
+    assert not calls
+    with on_kernels():
+        model(torch.randn(2, 6, requires_grad=True)).sum().backward()
+    assert calls == ["forward", "forward", "backward", "backward"]
+    assert model[0] is model[1][0] is layer
+    assert layer.weight is weight
+    assert type(revert(model)[0]) is kind
+
+
+def test_exclude_takes_names_classes_and_modules():
+    def left_converted(exclude):
+        inner = nn.Sequential(nn.LayerNorm(6), Scaled(6))
+        model = nn.ModuleDict({"a": nn.LayerNorm(6), "ab": inner})
+        return converted_names(convert(model, exclude=exclude(model)))
+
+    assert left_converted(lambda model: ()) == ["a", "ab.0", "ab.1"]
+    assert left_converted(lambda model: "ab") == ["a"]
+    assert left_converted(lambda model: ["a", "ab.1"]) == ["ab.0"]
+    assert left_converted(lambda model: nn.LayerNorm) == ["ab.1"]
+    assert left_converted(lambda model: model.ab) == ["a"]
+
+
+def test_bad_arguments_are_named_before_anything_changes():
+    layer = nn.LayerNorm(6)
+    with pytest.raises(ValueError, match="exclude names 'norm'"):
+        convert(layer, exclude=["norm"])
+    with pytest.raises(TypeError, match="exclude must hold"):
+        convert(layer, exclude=[3])
+    with pytest.raises(ValueError, match="only with sync_batch_norm=True"):
+        convert(layer, process_group=object())
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got list"):
+        convert([layer])
+    assert type(layer) is nn.LayerNorm
+
+
+def test_synchronizing_is_undone_to_the_original_classes():
+    model = nn.Sequential(nn.BatchNorm1d(6), nn.BatchNorm3d(6), nn.SyncBatchNorm(6))
+    before, group = [(type(layer), set(vars(layer))) for layer in model], object()
+    convert(convert(model), sync_batch_norm=True, process_group=group)
+    assert all(type(layer) is pynorm.torch.SyncBatchNorm for layer in model)
+    assert all(layer.process_group is group for layer in model)
+    assert [(type(layer), set(vars(layer))) for layer in revert(model)] == before
+
+
+def test_explain_gives_the_reason_for_each_layer_left():
+    class Doubled(nn.GroupNorm):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    patched, claimed = nn.LayerNorm(6), nn.GroupNorm(2, 6)
+    patched.forward, claimed.activation = torch.sin, nn.Tanh()
+    layers = [Doubled(2, 6), patched, claimed, nn.LazyBatchNorm1d(), nn.RMSNorm(6), nn.PReLU(6)]
+    reasons = ["its forward fails", "replaced on", "'activation'", "buffers", "was excluded"]
+    verdicts = explain(convert(nn.Sequential(*layers), exclude="4"))
+    for verdict, layer, reason in zip(verdicts, layers[:-1], reasons, strict=True):
+        assert (verdict.type, verdict.converted) == (type(layer).__name__, False)
+        assert reason in verdict.reason
+
+
+@pytest.mark.parametrize("kind", LOOK_ALIKES)
+def test_look_alikes_run_on_the_kernels(kind):
+    theirs = randomized(kind(6))
+    layer = convert(copy.deepcopy(theirs))
+    assert explain(layer) == [
+        ("", kind.__name__, True, f"a probe matched it to {LOOK_ALIKES[kind]}")
+    ]
+    assert isinstance(layer, kind)
+    x = (0.01 * torch.randn(3, 2, 6)).transpose(0, 1).requires_grad_()
+    with on_kernels():
+        found = value_and_gradients(layer, [x], [x, *layer.parameters()])
+    exact = value_and_gradients(theirs, [x], [x, *theirs.parameters()])
+    assert_near(found, exact, 1e-5)
+    assert found[0].stride() == exact[0].stride()
+
+
+@pytest.mark.parametrize("kind", NEAR_MISSES)
+def test_near_misses_are_left(kind):
+    layer = convert(kind(64))
+    assert type(layer) is kind
+    assert [verdict.converted for verdict in explain(layer)] == [False]
+
+
+def test_calls_that_were_not_probed_go_to_the_original_forward():
+    theirs, x = randomized(Scaled(6)), torch.randn(2, 6)
+    layer = convert(copy.deepcopy(theirs))
+    calls = [(x, x), (x.bfloat16(),), (x[0],), (x.view(1, 1, 1, 2, 6),), (x[:, :1],)]
+    for arguments in calls:
+        assert_close(layer(*arguments), theirs(*arguments), rtol=0, atol=0)
+    assert_close(layer(x, gate=x), theirs(x, gate=x), rtol=0, atol=0)
+
+
+def test_a_look_alike_follows_its_eps_attribute():
+    layer, x = convert(Scaled(6)), torch.randn(2, 6)
+    layer.floor = 0.5
+    assert_close(layer(x), Scaled(6, floor=0.5)(x))
+
+
+@pytest.mark.parametrize(
+    "surroundings",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.device("meta"),
+        lambda: torch.autocast("cpu"),
+    ],
+)
+def test_the_probe_works_anywhere_and_leaves_no_trace(surroundings):
+    state = torch.get_rng_state()
+    with surroundings():
+        layer = convert(Scaled(6).bfloat16().eval())
+    assert converted_names(layer) == [""]
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (layer.training, layer.weight.dtype, layer.weight.grad) == (False, torch.bfloat16, None)

@@ -1,0 +1,84 @@
+"""Two processes with SyncBatchNorm, against one that gives PyTorch's BatchNorm the whole batch."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import pynorm.torch
+
+from .training_rank import SHARES, WAYS, layer_step, single_layer, small_resnet, train
+
+
+def run_ranks(folder, device):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [sys.executable, "-m", "pytorch.training_rank"]
+    ranks = [subprocess.Popen([*command, r, folder, device], env=environment) for r in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [torch.load(folder / f"{r}.pt", "cpu", weights_only=False) for r in "01"]
+
+
+def check_resnet(ranks):
+    whole = small_resnet()
+    train(whole, slice(None))
+    for rank in ranks:
+        assert_close(rank["resnet"], whole.state_dict(), rtol=1e-9, atol=1e-9)
+        assert not any("batch_norm" in name or "rsqrt" in name for name in rank["operators"])
+
+
+def check_shares(ranks):
+    for name, shares in SHARES.items():
+        for way in WAYS:
+            eager = way if way == "second derivative" else "kernels"
+            exact = layer_step(single_layer(), sum(shares), slice(None), eager)
+            rows, gradients, buffers = zip(*(rank[name, way] for rank in ranks), strict=True)
+            joined = [torch.cat(parts) for parts in zip(*rows, strict=True)]
+            summed = [sum(parts) for parts in zip(*gradients, strict=True)]
+            for each in buffers:
+                assert_close({(name, way): (joined, summed, each)}, {(name, way): exact})
+
+
+def check_no_meeting(ranks):
+    for number, rank in enumerate(ranks):
+        assert_close(rank["alone"], layer_step(single_layer(), 4 + number, slice(None), "kernels"))
+    exact = layer_step(single_layer().eval(), 4, slice(None), "kernels")
+    assert_close(ranks[0]["evaluation"], exact)
+
+
+# One test for all of it, as starting the ranks is most of the time.
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_two_ranks_track_one_process(tmp_path, device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    ranks = run_ranks(tmp_path, device)
+    check_resnet(ranks)
+    check_shares(ranks)
+    check_no_meeting(ranks)
+    for rank in ranks if device == "cpu" else []:
+        assert "one value per channel" in rank["one value"]
+        assert rank["other layers"].startswith("CommunicatorError")
+
+
+def test_convert_sync_batchnorm_touches_batch_norms_alone():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.LayerNorm(3))
+    assert pynorm.torch.SyncBatchNorm.convert_sync_batchnorm(model) is model
+    assert [type(layer) for layer in model] == [pynorm.torch.SyncBatchNorm, nn.LayerNorm]
+
+
+def test_an_input_without_channels_is_refused():
+    with pytest.raises(ValueError, match=r"one channel or more, got \(3,\)"):
+        pynorm.torch.SyncBatchNorm(3)(torch.ones(3))

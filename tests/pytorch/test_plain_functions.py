@@ -1,0 +1,106 @@
+"""pynorm's own functions on PyTorch's CPU tensors."""
+
+import numpy as np
+import pytest
+import torch
+from backends import TorchBackend
+from cases import verify
+from table import DTYPE_CASES, LAYOUT_CASES, MIXED_DTYPE_CASES
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
+
+import pynorm
+from pynorm import _arrays
+
+from .support import operators_run
+
+X = torch.arange(24.0).sin().view(2, 4, 3)
+Y = torch.nn.functional.layer_norm(X, [3])
+
+
+@pytest.fixture(autouse=True, params=["exchange table", "capsules"])
+def transport(request, monkeypatch):
+    if request.param == "capsules":
+        monkeypatch.setattr(_arrays.library_of(X), "exchange_api", None)
+
+
+@pytest.mark.parametrize("case", DTYPE_CASES + MIXED_DTYPE_CASES + LAYOUT_CASES, ids=str)
+def test_within_bounds(case):
+    with TorchBackend("cpu").active() as backend:
+        verify(backend, *case.build())
+
+
+def test_layer_norm_of_pynorm_torch_needs_no_exchange_table():
+    from pynorm.torch.functional import layer_norm
+
+    with torch.no_grad():
+        assert torch.equal(layer_norm(X, [3]), pynorm.layer_norm(X))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_nothing_is_copied_and_the_layout_is_kept(dtype):
+    x = torch.randn(2, 4, 3, 5, dtype=dtype).to(memory_format=torch.channels_last)
+    with operators_run() as names:
+        y, stats = pynorm.group_norm(x, 2, return_stats=True)
+    assert names and all(name.startswith("aten::empty") for name in names)
+    assert (y.dtype, y.stride(), stats.rstd.dtype) == (dtype, x.stride(), torch.float64)
+    assert pynorm.group_norm(x, 2, out=x) is x
+    assert torch.equal(x, y)
+
+
+def test_only_written_tensors_get_a_new_version():
+    x, weight, mean, var, out = X.clone(), *(torch.ones(4) for _ in range(3)), torch.empty_like(X)
+    for training in True, False:
+        pynorm.batch_norm(x, weight, training=training, running_mean=mean, running_var=var, out=out)
+    assert [each._version for each in (x, weight, mean, var, out)] == [0, 0, 1, 1, 2]
+
+
+def test_results_take_the_kind_of_x():
+    weight = np.float32([1, 2, 3])
+    y, stats = pynorm.layer_norm(X, weight, return_stats=True)
+    dweight = pynorm.layer_norm_backward(X.numpy(), X, stats, weight).dweight
+    assert all(type(each) is torch.Tensor for each in (y, *stats, dweight))
+    as_array = pynorm.layer_norm(X.numpy(), torch.from_numpy(weight))
+    assert type(as_array) is np.ndarray
+    assert_close(as_array, y.numpy(), rtol=0, atol=0)
+
+
+def test_integers_become_float64():
+    assert_close(pynorm.layer_norm(torch.tensor([1, 3]), eps=0), torch.tensor([-1.0, 1.0]).double())
+
+
+def test_a_tensor_that_requires_grad_is_refused_unless_grad_mode_is_off():
+    weight = torch.nn.Parameter(torch.ones(3))
+    with pytest.raises(ValueError, match=r"weight requires grad.*pynorm\.torch"):
+        pynorm.layer_norm(X, weight)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_close(pynorm.layer_norm(X, weight, out=torch.empty_like(X)), Y)
+
+
+UNUSABLE = {
+    "sparse": X.to_sparse,
+    "meta": lambda: X.to("meta"),
+    "mkldnn": X.to_mkldnn,
+    "fake": lambda: FakeTensorMode().from_tensor(X),
+    "view of a wrapper": lambda: TwoTensor(X, X)[1:],
+}
+
+
+@pytest.mark.parametrize("make", UNUSABLE.values(), ids=UNUSABLE)
+def test_tensors_without_plain_memory_are_refused_in_one_line(make):
+    with pytest.raises(TypeError, match=r"^x must be a plain strided CPU or CUDA array[^\n]*$"):
+        pynorm.layer_norm(make())
+
+
+def test_complex_and_negated_tensors_are_refused():
+    with pytest.raises(TypeError, match="x has dtype complex64"):
+        pynorm.layer_norm(X * 1j)
+    with pytest.raises(ValueError, match=r"x\.resolve_neg"):
+        pynorm.layer_norm((X * 1j).conj().imag)
+
+
+def test_running_out_of_memory_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        pynorm.layer_norm(torch.ones(1).expand(2**30, 2**28))
