@@ -64,9 +64,9 @@ void run_on_lanes(Step step, Tile tile, int64_t inner, bool from_memory) {
 
 ChannelUnits::ChannelUnits(const ChannelProblem& problem) : shape_(problem.shape) {
   const int64_t run = shape_.group_size() * shape_.inner * size_of(problem.x.dtype);
-  // Channels first, a unit stays in the first-level cache and may span samples. Otherwise it is as
+  // Channels first, a unit is one run that may span samples. Otherwise it is as
   // narrow as can be while each of its runs in memory is still about a page.
-  groups_ = shape_.outer == 1 ? Split::into(shape_.samples * shape_.groups, 16 * kKiB / run, 16)
+  groups_ = shape_.outer == 1 ? Split::into(shape_.samples * shape_.groups, 64 * kKiB / run, 16)
                               : Split::into(shape_.groups, 4 * kKiB / run, 16);
   count = groups_.pieces * (shape_.outer == 1 ? 1 : shape_.samples);
   most_groups = groups_.length;

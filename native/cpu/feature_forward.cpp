@@ -120,7 +120,7 @@ class Job : public OptionalSteps {
 }  // namespace
 
 void solve(const FeatureForward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem, 1);
+  const FeatureTiling tiling(problem, problem.weight.data ? 4 : 1);
   const Schedule schedule({tiling.units, tiling.units, tiling.bytes});
   schedule.run(Job(problem, tiling, schedule, workspace), workspace);
 }

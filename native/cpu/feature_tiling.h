@@ -15,19 +15,19 @@ class FeatureTiling {
     int64_t first_statistic;
   };
 
-  // `least_rows` share each update of dweight, if they fit in cache.
+  // `least_rows` share each pass over the weight or its gradient, if they fit in cache.
   FeatureTiling(const FeatureProblem& problem, int64_t least_rows)
       : shape_(problem.shape), form_(problem.scaling.centred ? Form::centred : Form::uncentred) {
     const int64_t size = size_of(problem.x.dtype), statistic_bytes = shape_.reduced * size;
     bytes = shape_.outer * shape_.inner * statistic_bytes;
-    if (shape_.rows) {  // a band stays in the first-level cache
+    if (shape_.rows) {  // large enough to repay a kernel call, small enough to prefetch
       const int64_t rows =
-          std::max(16 * kKiB / statistic_bytes,
+          std::max(32 * kKiB / statistic_bytes,
                    std::clamp(256 * kKiB / statistic_bytes, int64_t{1}, least_rows));
       bands = Split::into(shape_.inner, std::min(rows, kMaxStatistics), 16);
       segments = Split::into(shape_.reduced, kMaxSegment, 64);
-    } else {  // in the second, unless its rows would get too short for memory to deliver well
-      const int64_t columns = std::max(128 * kKiB / statistic_bytes, kKiB / size);
+    } else {  // a band stays in cache, unless its rows would get too short to read well
+      const int64_t columns = std::max(256 * kKiB / statistic_bytes, 4 * kKiB / size);
       bands = Split::into(shape_.inner, std::min(columns, kMaxStatistics), 32);
       const int64_t rows = std::max<int64_t>(512, 128 * kKiB / (bands.length * size));
       segments = Split::into(shape_.reduced, std::min(rows, kMaxSegment), 32);

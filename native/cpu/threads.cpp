@@ -89,10 +89,11 @@ void parallel_ranges([[maybe_unused]] int threads, int64_t tasks, RangeBody body
                      const void* state) {
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1) {
-#pragma omp parallel num_threads(static_cast<int>(std::min<int64_t>(threads, tasks)))
+    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+#pragma omp parallel num_threads(get_num_threads())
     {
-      const int thread = omp_get_thread_num(), team = omp_get_num_threads();
-      body(state, thread, tasks * thread / team, tasks * (thread + 1) / team);
+      const int thread = omp_get_thread_num(), team = std::min(omp_get_num_threads(), threads);
+      if (thread < team) body(state, thread, tasks * thread / team, tasks * (thread + 1) / team);
       publish_stores();
     }
     return;

@@ -8,6 +8,7 @@ namespace pynorm::cpu {
 
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMaxStatistics = 1024;  // per tile
+constexpr int64_t kRowsInFlight = 16;     // of a sum down columns
 
 // A full-size array from the tile's first element on. Distances are in bytes.
 struct Operand {

@@ -2,6 +2,7 @@
 #include "coefficients.h"
 #include "dispatch.h"
 #include "sums.h"
+#include "write.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
@@ -12,7 +13,7 @@ template <class Format, bool across, Form form>
 auto incoming_gradient(const Tile& tile, const Coefficients<Format, across, form>& c, int64_t depth,
                        int64_t row) {
   using Real = typename Format::Real;
-  const auto dy = read_row<Format>(tile.dy, depth, row);
+  auto dy = read_row<Format>(tile.dy, depth, row);
   if constexpr (has_activation(form)) {
     const Real threshold = static_cast<Real>(relu_threshold(Format::dtype(tile.x.dtype)));
     return [=, affine = c.affine.row(row)](Vec<Real> d, int64_t i, auto lanes) {
@@ -63,10 +64,11 @@ struct ParameterSums {
     Coefficients<Format, across, form> c;
     if (!c.template prepare<kStandard>(tile, too_wide)) return false;
     auto row = [&](int64_t depth, int64_t index) {
-      return [d = c.deviations(tile.x, depth, index), standard = c.standard.row(index),
-              dy = read_row<Format>(tile.dy, depth, index)](int64_t i, auto lanes) {
-        return Terms<Real>{dy(i, lanes), standard(d(i, lanes), i, lanes)};
-      };
+      return
+          [d = c.template deviations<false>(tile.x, depth, index), standard = c.standard.row(index),
+           dy = read_row<Format, false>(tile.dy, depth, index)](int64_t i, auto lanes) {
+            return Terms<Real>{dy(i, lanes), standard(d(i, lanes), i, lanes)};
+          };
     };
     add_sums<Real, !across, form == Form::centred>({1, tile.rows, tile.width}, row, tile.dbias,
                                                    tile.dweight);

@@ -4,11 +4,9 @@
 // mean is, and x̂, the pre-activation and the x term of dx are each one fused multiply-add of d.
 #pragma once
 
-#include "rows.h"
+#include "read.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
-
-using Mask = decltype(Doubles{} < Doubles{});
 
 inline Doubles magnitude(Doubles v) { return bits_as<Doubles>(bits_as<Mask>(v) & INT64_MAX); }
 
@@ -38,7 +36,7 @@ class PerStatistic {
  public:
   // Returns the values as they were stored.
   Doubles set(int64_t i, Doubles v) {
-    const auto rounded = __builtin_convertvector(v, Pack<Real, kLanes<double>>);
+    auto rounded = __builtin_convertvector(v, Pack<Real, kLanes<double>>);
     memcpy(values_ + i, &rounded, sizeof rounded);
     return get(i);
   }
@@ -123,12 +121,13 @@ struct Coefficients {
   }
 
   // A function of (column, lanes) that reads d along one row of x.
+  template <bool prefetches = true>
   auto deviations(const Operand& x, int64_t depth, int64_t row) const {
     if constexpr (centred) {
-      return [x = read_row<Format>(x, depth, row), centre = centre.row(row)](
+      return [x = read_row<Format, prefetches>(x, depth, row), centre = centre.row(row)](
                  int64_t i, auto lanes) { return x(i, lanes) - centre(i, lanes); };
     } else {
-      return read_row<Format>(x, depth, row);
+      return read_row<Format, prefetches>(x, depth, row);
     }
   }
 

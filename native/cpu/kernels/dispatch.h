@@ -10,7 +10,9 @@ namespace pynorm::cpu::PYNORM_ISA {
 // and `static constexpr Form equivalent(Form)`, which maps forms that it treats alike to one.
 template <class Step, class Format, bool across, Form form>
 [[gnu::flatten, gnu::noinline]] bool specialised(const Tile& tile, int64_t* too_wide) {
-  const Tile own = tile;  // which no store can alias, so its fields stay in registers
+  // No store can alias a copy, so its fields stay in registers. That, and the closures built from
+  // it, must not be const: GCC keeps a const aggregate in memory.
+  Tile own = tile;
   return Step::template run<Format, across, form>(own, too_wide);
 }
 

@@ -2,6 +2,7 @@
 #include "coefficients.h"
 #include "dispatch.h"
 #include "sums.h"
+#include "write.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
@@ -16,7 +17,7 @@ struct Add {
               residual = read_row<Format>(tile.addend, depth, row),
               copy = row_start(tile.copy, depth, row),
               dtype = Format::dtype(tile.out.dtype)](int64_t i, auto lanes) {
-        const auto total = x(i, lanes) + residual(i, lanes);
+        auto total = x(i, lanes) + residual(i, lanes);
         if (copy) Format::write(copy + i * size_of(dtype), dtype, total, lanes);
         return total;
       };
@@ -96,14 +97,14 @@ struct Normalize {
     Coefficients<Format, across, form> c;
     if (!c.template prepare<is_channel(form) ? kAffine : kStandard>(tile, too_wide)) return false;
     write_rows<Format>(tile, [&](int64_t depth, int64_t row) {
-      const auto d = c.deviations(tile.x, depth, row);
+      auto d = c.deviations(tile.x, depth, row);
       if constexpr (is_channel(form)) {
         return [d, affine = c.affine.row(row)](int64_t i, auto lanes) {
           return activate<form>(affine(d(i, lanes), i, lanes));
         };
       } else {
-        const auto standard = c.standard.row(row);
-        const auto weight = read_parameter<Format, across>(tile.weight, row);
+        auto standard = c.standard.row(row);
+        auto weight = read_parameter<Format, across>(tile.weight, row);
         if constexpr (form == Form::centred) {
           return [=, bias = read_parameter<Format, across>(tile.bias, row)](int64_t i, auto lanes) {
             return fma(standard(d(i, lanes), i, lanes), weight(i, lanes), bias(i, lanes));

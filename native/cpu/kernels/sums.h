@@ -1,10 +1,11 @@
 // The two reductions that every kernel is made of: Σ a and Σ a * b, per row or per column.
 //
 // `row(depth, index)` gives a function of (column, lanes) that returns a row's Terms. No lane makes
-// more than 36 additions in float32 before its sum moves to float64.
+// more than 33 additions in float32 before its sum moves to float64.
 #pragma once
 
 #include "cpu/simd/vector.h"
+#include "cpu/tile.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 
@@ -24,6 +25,12 @@ struct Sums {
     if constexpr (with_first) first += terms.a;
     second = fma(terms.a, terms.b, second);
   }
+  // The lanes past the end of a row hold terms of zeros, which need not be zero themselves.
+  template <class Row, class Lanes>
+  void add(const Row& row, int64_t column, Lanes lanes) {
+    Terms<Real> terms = row(column, lanes);
+    add({zero_the_rest(terms.a, lanes), zero_the_rest(terms.b, lanes)});
+  }
   Sums operator+(const Sums& other) const { return {first + other.first, second + other.second}; }
 
   Vec<Real> first{}, second{};
@@ -35,15 +42,15 @@ void add_to(double* totals, Doubles v, Lanes lanes) {
 }
 
 inline void add_to(double* totals, Floats v, Full) {
-  add_to(totals, half_as_doubles(v, 0), Full{});
-  add_to(totals + kLanes<double>, half_as_doubles(v, 1), Full{});
+  add_to(totals, to_doubles(low_half(v)), Full{});
+  add_to(totals + kLanes<double>, to_doubles(high_half(v)), Full{});
 }
 
 inline void add_to(double* totals, Floats v, int lanes) {
   constexpr int half = kLanes<double>;
-  if (lanes <= half) return add_to(totals, half_as_doubles(v, 0), lanes);
-  add_to(totals, half_as_doubles(v, 0), Full{});
-  add_to(totals + half, half_as_doubles(v, 1), lanes - half);
+  if (lanes <= half) return add_to(totals, to_doubles(low_half(v)), lanes);
+  add_to(totals, to_doubles(low_half(v)), Full{});
+  add_to(totals + half, to_doubles(high_half(v)), lanes - half);
 }
 
 constexpr int kChains = 4;  // independent accumulators, to hide the latency of an addition
@@ -60,10 +67,7 @@ Sums<Real, with_first> sum_chunk(const Row& terms, int64_t begin, int64_t end) {
     }
     total = (chains[0] + chains[1]) + (chains[2] + chains[3]);
   }
-  for_each_vector<Real>(begin, end, [&](int64_t i, auto lanes) {
-    const Terms<Real> t = terms(i, lanes);
-    total.add({zero_the_rest(t.a, lanes), zero_the_rest(t.b, lanes)});
-  });
+  for_each_vector<Real>(begin, end, [&](int64_t i, auto lanes) { total.add(terms, i, lanes); });
   return total;
 }
 
@@ -84,10 +88,22 @@ void sum_along(Extent extent, const Rows& row, double* first, double* second) {
     for (int64_t depth = 0; depth < extent.depth; ++depth) {
       for (int64_t begin = 0; begin < extent.width; begin += kChunk) {
         const int64_t end = smaller(begin + kChunk, extent.width);
-        for (int r = 0; r < count; ++r) {
-          const auto sums = sum_chunk<Real, with_first>(row(depth, top + r), begin, end);
-          if constexpr (with_first) firsts[r] = in_flight ? firsts[r] + sums.first : sums.first;
-          seconds[r] = in_flight ? seconds[r] + sums.second : sums.second;
+        auto for_each_row = [&](auto sum_row) {
+          for (int r = 0; r < count; ++r) {
+            auto sums = sum_row(row(depth, top + r));
+            if constexpr (with_first) firsts[r] = in_flight ? firsts[r] + sums.first : sums.first;
+            seconds[r] = in_flight ? seconds[r] + sums.second : sums.second;
+          }
+        };
+        if (extent.width <
+            kLanes<Real>) {  // a loop over one vector would cost more than the vector
+          for_each_row([&](auto terms) {
+            Sums<Real, with_first> sums;
+            sums.add(terms, 0, static_cast<int>(extent.width));
+            return sums;
+          });
+        } else {
+          for_each_row([&](auto terms) { return sum_chunk<Real, with_first>(terms, begin, end); });
         }
         const bool is_last = end == extent.width && depth + 1 == extent.depth;
         if (++in_flight < kChunksInFlight && !is_last) continue;
@@ -102,14 +118,13 @@ void sum_along(Extent extent, const Rows& row, double* first, double* second) {
 // Adds each column's sums to first and second, a strip of columns at a time in registers.
 template <class Real, bool with_first, class Rows>
 void sum_across(Extent extent, const Rows& row, double* first, double* second) {
-  constexpr int64_t kRowsInFlight = 32;
   for (int64_t top = 0; top < extent.rows; top += kRowsInFlight) {
     const int64_t bottom = smaller(top + kRowsInFlight, extent.rows);
     auto sum_strip = [&](int64_t left, auto vectors, auto lanes) {
       constexpr int kVectors = decltype(vectors)::value;
       Sums<Real, with_first> sums[kVectors];
       for (int64_t r = top; r < bottom; ++r) {
-        const auto terms = row(0, r);
+        auto terms = row(0, r);
 #pragma GCC unroll 4
         for (int k = 0; k < kVectors; ++k) sums[k].add(terms(left + k * kLanes<Real>, lanes));
       }

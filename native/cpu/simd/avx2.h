@@ -13,6 +13,12 @@ inline Floats at_most(Floats v, Floats limit) { return _mm256_min_ps(limit, v); 
 inline Floats at_least(Floats v, Floats limit) { return _mm256_max_ps(limit, v); }
 
 inline Doubles to_doubles(FewFloats v) { return _mm256_cvtps_pd(v); }
+inline FewFloats low_half(Floats v) { return _mm256_castps256_ps128(v); }
+inline FewFloats high_half(Floats v) { return _mm256_extractf128_ps(v, 1); }
+inline Floats to_floats(Doubles low, Doubles high) {
+  return _mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low));
+}
+inline bool any(Mask mask) { return _mm256_movemask_pd(bits_as<Doubles>(mask)) != 0; }
 
 inline Floats from_float16(Halves v) { return _mm256_cvtph_ps(bits_as<__m128i>(v)); }
 inline Halves to_float16(Floats v) {

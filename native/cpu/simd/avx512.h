@@ -21,6 +21,12 @@ inline Floats at_most(Floats v, Floats limit) { return _mm512_min_ps(limit, v); 
 inline Floats at_least(Floats v, Floats limit) { return _mm512_max_ps(limit, v); }
 
 inline Doubles to_doubles(FewFloats v) { return _mm512_cvtps_pd(v); }
+inline FewFloats low_half(Floats v) { return _mm512_castps512_ps256(v); }
+inline FewFloats high_half(Floats v) { return _mm512_extractf32x8_ps(v, 1); }
+inline Floats to_floats(Doubles low, Doubles high) {
+  return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(low)), _mm512_cvtpd_ps(high), 1);
+}
+inline bool any(Mask mask) { return _mm512_movepi64_mask(bits_as<__m512i>(mask)) != 0; }
 
 inline Floats from_float16(Halves v) { return _mm512_cvtph_ps(bits_as<__m256i>(v)); }
 inline Halves to_float16(Floats v) {

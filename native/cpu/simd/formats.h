@@ -67,7 +67,7 @@ struct Wide {
   template <class Lanes>
   static Doubles read(const void* from, DType dtype, Lanes lanes) {
     if (__builtin_expect(dtype == DType::float64, 1)) return load<Doubles>(from, lanes);
-    return half_as_doubles(load_floats(from, dtype, lane_count<double>(lanes)), 0);
+    return to_doubles(low_half(load_floats(from, dtype, lane_count<double>(lanes))));
   }
   template <class Lanes>
   static void write(void* to, DType dtype, Doubles v, Lanes lanes, bool streaming = false) {

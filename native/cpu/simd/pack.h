@@ -36,6 +36,7 @@ using Doubles = Vec<double>;
 using Words = Vec<uint32_t>;
 using Halves = Pack<uint16_t, kLanes<float>>;  // the bits of as many 16-bit floats as Floats holds
 using FewFloats = Pack<float, kLanes<double>>;
+using Mask = decltype(Doubles{} < Doubles{});
 
 template <class To, class From>
 To bits_as(From from) {

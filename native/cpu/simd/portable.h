@@ -17,6 +17,12 @@ inline Floats at_most(Floats v, Floats limit) { return v > limit ? limit : v; }
 inline Floats at_least(Floats v, Floats limit) { return v < limit ? limit : v; }
 
 inline Doubles to_doubles(FewFloats v) { return __builtin_convertvector(v, Doubles); }
+inline FewFloats low_half(Floats v) { return FewFloats{v[0], v[1]}; }
+inline FewFloats high_half(Floats v) { return FewFloats{v[2], v[3]}; }
+inline Floats to_floats(Doubles low, Doubles high) {
+  return __builtin_convertvector(Pack<double, 4>{low[0], low[1], high[0], high[1]}, Floats);
+}
+inline bool any(Mask mask) { return (mask[0] | mask[1]) != 0; }
 
 inline Floats from_bfloat16(Halves v) {
   return bits_as<Floats>(__builtin_convertvector(v, Words) << 16);

@@ -77,26 +77,6 @@ V zero_the_rest(V v, int lanes) {
   return index < static_cast<Lane<V>>(lanes) ? v : V{};
 }
 
-template <class Mask>
-bool any(Mask mask) {
-  Lane<Mask> all = 0;
-  for (int i = 0; i < kLanes<Lane<Mask>>; ++i) all |= mask[i];
-  return all != 0;
-}
-
-// Half 0 or 1 of the lanes, widened.
-inline Doubles half_as_doubles(Floats v, int half) {
-  FewFloats few;
-  memcpy(&few, reinterpret_cast<const char*>(&v) + half * sizeof few, sizeof few);
-  return to_doubles(few);
-}
-
-inline Floats to_floats(Doubles low, Doubles high) {
-  const FewFloats halves[] = {__builtin_convertvector(low, FewFloats),
-                              __builtin_convertvector(high, FewFloats)};
-  return load<Floats>(halves, Full{});
-}
-
 // The sums of neighbouring lanes of a, then those of b.
 template <class V, int... lane>
 V add_pairs(V a, V b, std::integer_sequence<int, lane...>) {

@@ -1,0 +1,55 @@
+// Reading the rows of a tile.
+#pragma once
+
+#include "cpu/simd/formats.h"
+#include "cpu/tile.h"
+
+namespace pynorm::cpu::PYNORM_ISA {
+
+inline char* row_start(const Operand& operand, int64_t depth, int64_t row) {
+  return operand.data + depth * operand.depth_stride + row * operand.row_stride;
+}
+
+// Into the second-level cache. The address need not be valid.
+inline void prefetch(const char* near, int64_t distance) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + distance), 0,
+                     2);
+}
+
+// A function of (column, lanes) that reads one row.
+template <class Format, bool prefetches = true>
+auto read_row(const Operand& operand, int64_t depth, int64_t row) {
+  return [start = row_start(operand, depth, row), dtype = operand.dtype, ahead = operand.ahead](
+             int64_t i, auto lanes) {
+    const char* address = start + i * size_of(Format::dtype(dtype));
+    if constexpr (prefetches) prefetch(address, ahead);
+    return Format::read(address, dtype, lanes);
+  };
+}
+
+// Likewise for values that are either one per column or, if not `varies`, one per row.
+template <bool varies, class Real>
+auto read_values(const Real* values, int64_t row) {
+  if constexpr (varies) {
+    return [values](int64_t i, auto lanes) { return load<Vec<Real>>(values + i, lanes); };
+  } else {
+    return [value = values[row]](int64_t, auto) { return splat(value); };
+  }
+}
+
+// A feature norm's weight or bias. The wide path also meets the float32 ones of narrower arrays.
+template <class Format, bool across>
+auto read_parameter(Vector parameter, int64_t row) {
+  if constexpr (std::is_same_v<typename Format::Real, float>) {
+    return read_values<!across>(static_cast<const float*>(parameter.data), row);
+  } else if constexpr (across) {
+    const double value = parameter.dtype == DType::float64
+                             ? static_cast<const double*>(parameter.data)[row]
+                             : static_cast<const float*>(parameter.data)[row];
+    return read_values<false>(&value, 0);
+  } else {
+    return read_row<Format>({static_cast<char*>(parameter.data), parameter.dtype}, 0, 0);
+  }
+}
+
+}  // namespace pynorm::cpu::PYNORM_ISA

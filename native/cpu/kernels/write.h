@@ -1,0 +1,161 @@
+// Writing the rows of a tile.
+#pragma once
+
+#include "read.h"
+
+namespace pynorm::cpu::PYNORM_ISA {
+
+inline int64_t offset_in_line(const char* address) {
+  return reinterpret_cast<uintptr_t>(address) % kCacheLine;
+}
+
+// Streaming stores pay only on whole cache lines. What does not start and end on one is
+// gathered here, at the offset within a line that they have in memory.
+class LineBuffer {
+ public:
+  static constexpr int64_t kMaxAppend = 1536;
+
+  // Where to put the bytes that belong at `target`.
+  char* append(char* target, int64_t bytes) {
+    if (target != next_ || end_ + bytes > 2 * kMaxAppend) make_room(target);
+    next_ += bytes;
+    end_ += bytes;
+    return lines_ + end_ - bytes;
+  }
+
+  void finish() {
+    if (next_) make_room(nullptr);
+  }
+
+ private:
+  void make_room(char* target) {
+    auto in_memory = [&](int64_t offset) { return next_ - (end_ - offset); };
+    auto copy_until = [&](int64_t stop) {
+      if (stop > begin_) memcpy(in_memory(begin_), lines_ + begin_, stop - begin_);
+      begin_ = stop;
+    };
+    if (begin_ % kCacheLine) copy_until(smaller(kCacheLine, end_));
+    for (; begin_ < end_ / kCacheLine * kCacheLine; begin_ += kVectorBytes) {
+      store_streaming(in_memory(begin_), load<Floats>(lines_ + begin_, Full{}));
+    }
+    if (target == next_) {
+      memcpy(lines_, lines_ + begin_, kCacheLine);
+      end_ -= begin_;
+      begin_ = 0;
+    } else {
+      copy_until(end_);
+      begin_ = end_ = offset_in_line(target);
+      next_ = target;
+    }
+  }
+
+  alignas(kCacheLine) char lines_[2 * kMaxAppend + kCacheLine];
+  int64_t begin_ = 0, end_ = 0;
+  char* next_ = nullptr;
+};
+
+// Some rows and columns of a tile, and where to store them.
+struct Patch {
+  int64_t depth, top, bottom, left, right;
+  char* to;
+  int64_t stride;
+  bool streaming;
+};
+
+// Deals out a tile's output in patches, which keeps what caches want out of the kernels' loops.
+class Patches {
+ public:
+  explicit Patches(const Tile& tile)
+      : out_(tile.out),
+        size_(size_of(out_.dtype)),
+        depth_(tile.depth),
+        rows_(tile.rows),
+        width_(tile.width) {
+    // Wide rows that share a weight go a strip at a time, which keeps that part of it in cache.
+    strip_ = tile.weight.data && !tile.across && rows_ > 1 && width_ > 1536 ? 1024 : width_;
+    rows_adjoin_ = out_.row_stride == strip_ * size_;
+    const int64_t edges =
+        offset_in_line(out_.data) | out_.depth_stride | out_.row_stride | width_ * size_;
+    streams_ = tile.streaming && edges % kCacheLine == 0;
+    buffers_ = tile.streaming && !streams_ &&
+               (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= 8 * kCacheLine;
+  }
+
+  // The next patch, once the last has been stored; false after the end.
+  [[gnu::noinline]] bool next(Patch& patch) {
+    if (at_depth_ == depth_) return buffer_.finish(), false;
+    const int64_t strip_end = smaller(strip_begin_ + strip_, width_);
+    patch = {at_depth_,       at_row_,   rows_,
+             at_column_,      strip_end, row_start(out_, at_depth_, at_row_) + at_column_ * size_,
+             out_.row_stride, streams_};
+    if (buffers_) cut_at_lines(patch);
+
+    at_column_ = patch.right;
+    if (at_column_ < strip_end) return true;
+    at_row_ = patch.bottom < rows_ ? patch.bottom : 0;
+    if (at_row_ == 0) strip_begin_ = strip_end < width_ ? strip_end : 0;
+    if (at_row_ == 0 && strip_begin_ == 0) ++at_depth_;
+    at_column_ = strip_begin_;
+    return true;
+  }
+
+ private:
+  // Short rows go through the buffer. A long one needs it only for its head and its tail.
+  void cut_at_lines(Patch& patch) {
+    const int64_t bytes = (patch.right - patch.left) * size_;
+    if (patch.left == strip_begin_ && (!rows_adjoin_ || patch.top == 0)) {
+      // The lines at the ends of a run are stored the usual way, and a miss would stall the rest.
+      const int64_t next_run = rows_adjoin_ ? out_.depth_stride : out_.row_stride;
+      prefetch(patch.to, next_run);
+      prefetch(patch.to, next_run + (rows_adjoin_ ? rows_ : 1) * bytes - 1);
+    }
+    patch.bottom = patch.top + 1;
+    if (bytes <= LineBuffer::kMaxAppend) {
+      if (rows_adjoin_ && patch.left == 0) {
+        patch.bottom = smaller(rows_, patch.top + LineBuffer::kMaxAppend / bytes);
+      }
+    } else if (offset_in_line(patch.to) != 0) {
+      patch.right = patch.left + (kCacheLine - offset_in_line(patch.to)) / size_;
+    } else {
+      patch.right -= bytes % kCacheLine / size_;
+      patch.streaming = true;
+      return;
+    }
+    patch.to =
+        buffer_.append(patch.to, (patch.bottom - patch.top) * (patch.right - patch.left) * size_);
+  }
+
+  Operand out_;
+  int64_t size_, depth_, rows_, width_, strip_;
+  bool rows_adjoin_, streams_, buffers_;
+  int64_t at_depth_ = 0, strip_begin_ = 0, at_row_ = 0, at_column_ = 0;
+  LineBuffer buffer_;
+};
+
+// Writes tile.out. `row(depth, index)` gives a function of (column, lanes) with a row's values.
+template <class Format, class Rows>
+void write_rows(const Tile& tile, const Rows& row) {
+  using Real = typename Format::Real;
+  const DType dtype = Format::dtype(tile.out.dtype);
+  Patches patches(tile);
+  for (Patch next; patches.next(next);) {
+    Patch patch = next;
+    const int64_t width = patch.right - patch.left;
+    auto for_each_row = [&](auto for_each_column) {
+      for (int64_t r = patch.top; r < patch.bottom; ++r, patch.to += patch.stride) {
+        auto value = row(patch.depth, r);
+        for_each_column([&](int64_t i, auto lanes) {
+          Format::write(patch.to + i * size_of(dtype), dtype, value(patch.left + i, lanes), lanes,
+                        patch.streaming);
+        });
+      }
+    };
+    if (width < kLanes<Real>) {  // a loop over one vector would cost more than the vector
+      for_each_row([&](auto body) { body(0, static_cast<int>(width)); });
+    } else {
+      for_each_row([&](auto body) { for_each_vector<Real>(0, width, body); });
+    }
+  }
+}
+
+}  // namespace pynorm::cpu::PYNORM_ISA
