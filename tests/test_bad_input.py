@@ -1,0 +1,162 @@
+"""Each mistake gives an error that names its argument, with nothing written."""
+
+import numpy as np
+import pytest
+
+import pynorm
+
+X = np.arange(24, dtype="f4").reshape(2, 4, 3)
+ONES = np.ones(4, "f4")
+STATS = pynorm.layer_norm(X, return_stats=True)[1]
+MEMORY = np.zeros(30, "f4")
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def repeated(shape):
+    return np.lib.stride_tricks.as_strided(np.zeros(24, "f4"), shape, (4,) * len(shape))
+
+
+FORWARD = [
+    ("layer_norm", {"x": X.astype("c8")}, TypeError, "x has dtype complex64"),
+    ("layer_norm", {"x": X.astype("U3")}, TypeError, "x has dtype <U3"),
+    ("layer_norm", {"x": X.astype("O")}, TypeError, "x has dtype object"),
+    ("layer_norm", {"x": np.ma.masked_less(X, 3)}, TypeError, "x is a masked array"),
+    ("layer_norm", {"x": None}, TypeError, "x must be an array"),
+    ("layer_norm", {"x": [[1, 2], [3]]}, ValueError, "x is not a rectangular"),
+    ("layer_norm", {"x": 1.0}, ValueError, "axis -1 is out of range"),
+    ("layer_norm", {"weight": ONES}, ValueError, r"weight has shape \(4,\), but must have \(3,\)"),
+    ("layer_norm", {"weight": 2.0}, ValueError, r"weight has shape \(\)"),
+    ("layer_norm", {"bias": np.ones((3, 4)), "axis": (2, 1)}, ValueError, r"bias .* \(4, 3\)"),
+    ("layer_norm", {"bias": np.ones(3, "c16")}, TypeError, "bias has dtype complex128"),
+    ("layer_norm", {"axis": 3}, ValueError, "axis 3 is out of range"),
+    ("layer_norm", {"axis": -4}, ValueError, "axis -4 is out of range"),
+    ("layer_norm", {"axis": 2**70}, ValueError, "axis .* is out of range"),
+    ("layer_norm", {"axis": (2, -1)}, ValueError, "axis 2 is repeated"),
+    ("layer_norm", {"axis": ()}, ValueError, "axis is empty"),
+    ("layer_norm", {"axis": 1.0}, TypeError, "axis must be an int or a tuple"),
+    ("layer_norm", {"axis": None}, TypeError, "axis must be an int or a tuple"),
+    ("layer_norm", {"eps": -1e-5}, ValueError, "eps must be .* got -1e-05"),
+    ("layer_norm", {"eps": np.nan}, ValueError, "eps must be finite"),
+    ("layer_norm", {"eps": np.inf}, ValueError, "eps must be finite"),
+    ("layer_norm", {"eps": "1"}, TypeError, "eps must be a real number"),
+    ("layer_norm", {"out": np.zeros((2, 4, 2), "f4")}, ValueError, "out .* has shape"),
+    ("layer_norm", {"out": np.zeros(X.shape)}, ValueError, "out .* has dtype float64"),
+    ("layer_norm", {"out": np.zeros(X.shape, "i4")}, TypeError, "out has dtype int32"),
+    ("layer_norm", {"out": read_only(X)}, ValueError, "out is read-only"),
+    ("layer_norm", {"out": X.tolist()}, TypeError, "out is written in place"),
+    ("layer_norm", {"out": repeated(X.shape)}, ValueError, "out .* must not share memory"),
+    ("rms_norm", {"weight_offset": np.nan}, ValueError, "weight_offset must be finite"),
+    ("l2_normalize", {"eps_mode": "min"}, ValueError, "eps_mode must be one of"),
+    ("add_rms_norm", {"residual": X[0]}, ValueError, "residual has shape"),
+    ("add_rms_norm", {"residual": None}, TypeError, "residual must be an array"),
+    ("add_rms_norm", {"out": np.zeros_like(X)}, TypeError, "out must be a pair"),
+    (
+        "add_layer_norm",
+        {"out": (MEMORY[:24].reshape(X.shape), MEMORY[6:].reshape(X.shape))},
+        ValueError,
+        r"out \(y\) and out \(total\) overlap",
+    ),
+    ("group_norm", {"num_groups": 0}, ValueError, "num_groups must be positive"),
+    ("group_norm", {"num_groups": -2}, ValueError, "num_groups must be positive"),
+    ("group_norm", {"num_groups": 3}, ValueError, "num_groups .* divide the 4 channels, got 3"),
+    ("group_norm", {"num_groups": 2.0}, TypeError, "num_groups must be an int"),
+    ("group_norm", {"weight": ONES[:3]}, ValueError, r"weight .* \(4,\), .* or \(2,\)"),
+    ("instance_norm", {"x": ONES}, ValueError, "x has shape .* needs a batch axis"),
+    ("instance_norm", {"channel_axis": 0}, ValueError, "channel_axis 0 is the batch"),
+    ("instance_norm", {"channel_axis": -3}, ValueError, "channel_axis -3 is the batch"),
+    ("instance_norm", {"channel_axis": 3}, ValueError, "channel_axis 3 is out of range"),
+    ("instance_norm", {"activation": "gelu"}, ValueError, "activation must be one of"),
+    ("instance_norm", {"bias": ONES[:1]}, ValueError, "bias has shape"),
+    ("batch_norm", {"training": None}, TypeError, "training must be True or False"),
+    ("batch_norm", {"momentum": 1.5}, ValueError, r"momentum must be in \[0, 1\], got 1.5"),
+    ("batch_norm", {"momentum": np.nan}, ValueError, "momentum must be in"),
+    ("batch_norm", {"momentum": None}, TypeError, "momentum must be a real number"),
+    ("batch_norm", {"running_var": ONES[:0]}, ValueError, r"running_var has shape \(0,\)"),
+    ("batch_norm", {"running_var": [1.0] * 4}, TypeError, "running_var is written in place"),
+    ("batch_norm", {"running_var": read_only(ONES)}, ValueError, "running_var is read-only"),
+    ("batch_norm", {"running_var": np.ones(4, int)}, TypeError, "running_var has dtype int"),
+    ("batch_norm", dict.fromkeys(["running_mean", "running_var"], ONES), ValueError, "overlap"),
+    ("batch_norm", {"training": False, "running_var": None}, ValueError, "running_var is required"),
+    ("batch_norm", {"x": X[:1, :, 0], "out": None}, ValueError, "one value per channel"),
+]
+
+BACKWARD = [
+    ({"dy": X[0]}, ValueError, "dy has shape"),
+    ({"stats": None}, TypeError, "stats must be the forward call's"),
+    ({"stats": STATS._replace(mean=None)}, ValueError, "stats.mean is required"),
+    ({"stats": STATS._replace(rstd=STATS.rstd[0])}, ValueError, "stats.rstd has shape"),
+    ({"needs": (True, True)}, ValueError, "needs must be three bools"),
+    ({"needs": True}, TypeError, "needs must be three bools"),
+    ({"out": np.zeros_like(X)}, TypeError, "out must be a triple"),
+    ({"out": (None, np.zeros(3), None)}, ValueError, "dweight.* has dtype float64"),
+    ({"out": (None, None, np.zeros(3, "f4"))}, ValueError, "dbias.* there is no bias"),
+    ({"out": (MEMORY[:24].reshape(X.shape), MEMORY[23:26], None)}, ValueError, "overlap"),
+    ({"accumulate": True, "out": None}, ValueError, "accumulate needs an array"),
+    ({"accumulate": (False, True, False)}, ValueError, "accumulate needs .*dweight"),
+    ({"accumulate": (True,)}, ValueError, "accumulate must be a bool, or three"),
+]
+
+
+def assert_refused(function, arguments, error, message):
+    values = [
+        v for value in arguments.values() for v in (value if type(value) is tuple else [value])
+    ]
+    arrays = [value for value in values if isinstance(value, np.ndarray)]
+    before = [array.tobytes() for array in arrays]
+    with pytest.raises(error, match=message):
+        function(**arguments)
+    assert [array.tobytes() for array in arrays] == before
+
+
+@pytest.mark.parametrize(("operator", "mistake", "error", "message"), FORWARD)
+def test_forward(operator, mistake, error, message):
+    arguments = {"x": X, "out": np.zeros_like(X)}
+    if operator.startswith("add_"):
+        arguments |= {"residual": X, "out": (np.zeros_like(X), np.zeros_like(X))}
+    elif operator == "group_norm":
+        arguments |= {"num_groups": 2}
+    elif operator == "batch_norm":
+        arguments |= {"training": True, "running_mean": np.zeros(4), "running_var": np.ones(4)}
+    assert_refused(getattr(pynorm, operator), arguments | mistake, error, message)
+
+
+@pytest.mark.parametrize(("mistake", "error", "message"), BACKWARD)
+def test_backward(mistake, error, message):
+    arguments = {"dy": X, "x": X, "stats": STATS, "weight": ONES[:3]}
+    arguments["out"] = (np.ones_like(X), None, None)
+    assert_refused(pynorm.layer_norm_backward, arguments | mistake, error, message)
+
+
+def test_statistics_of_another_operator():
+    with pytest.raises(ValueError, match=r"stats\.mean was given"):
+        pynorm.rms_norm_backward(X, X, STATS)
+
+
+def test_one_value_per_channel_is_fine_unless_an_unbiased_variance_is_kept():
+    x, variance = X[:1, :, 0], np.ones(4)
+    assert not pynorm.batch_norm(x, training=True, running_mean=np.zeros(4)).any()
+    pynorm.batch_norm(x, training=True, running_var=variance, unbiased=False)
+    assert np.all(variance == 0.9)
+
+
+@pytest.mark.parametrize(("n", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)])
+def test_number_of_threads(n, error):
+    with pytest.raises(error, match="number of threads"):
+        pynorm.set_num_threads(n)
+
+
+def test_vjp_takes_only_our_operators():
+    with pytest.raises(TypeError, match="operator must be one of pynorm's"):
+        pynorm.vjp(np.sum, X)
+
+
+def test_vjp_refuses_to_overwrite_what_it_needs():
+    x = X.copy()
+    assert_refused(
+        lambda x: pynorm.vjp(pynorm.rms_norm, x, out=x), {"x": x}, ValueError, "overlaps x"
+    )

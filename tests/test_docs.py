@@ -1,0 +1,64 @@
+"""The code in the docstrings, the manual and the main example runs."""
+
+import doctest
+import importlib
+import inspect
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pynorm
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = [
+    "pynorm",
+    "pynorm.distributed",
+    "pynorm.mxnet",
+    "pynorm.torch",
+    "pynorm.torch.functional",
+]
+
+
+def run_examples(item, name):
+    """How many examples there were."""
+    test = doctest.DocTestParser().get_doctest(
+        item.__doc__, {"np": np, "pynorm": pynorm}, name, None, 0
+    )
+    outcome = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test)
+    assert outcome.failed == 0, name
+    return outcome.attempted
+
+
+@pytest.mark.parametrize("module_name", MODULES)
+def test_every_public_function_has_a_working_example(module_name):
+    module = importlib.import_module(module_name)
+    for name in module.__all__:
+        item = getattr(module, name)
+        assert run_examples(item, name) > 0 or not inspect.isfunction(item), name
+
+
+def python_blocks(page):
+    return re.findall(r"(?<!<!-- not run -->\n)```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+def test_code_in_the_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        exec(compile(block, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_main_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "normalize.py"), run_name="__main__")
+    assert "All results are within" in capsys.readouterr().out
