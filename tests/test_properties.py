@@ -58,7 +58,8 @@ def cases(draw):
     )
 
 
-@settings(max_examples=300)
+# By name, since importing PyTorch's test utilities loads a profile of theirs.
+@settings(settings.get_profile("seeded"), max_examples=300)
 @given(case=cases())
 def test_any_call_is_within_bounds(backend, case):
     verify(backend, *case.build())
