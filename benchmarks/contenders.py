@@ -66,7 +66,7 @@ def floor(work: Workload, arrays: Arrays, dy: np.ndarray, streaming: bool) -> Mo
     return {"fwd": lambda: [call() for call in copies], "step": lambda: [call() for call in step]}
 
 
-def _torch_forward(work: Workload) -> Callable[..., Any]:
+def torch_forward(work: Workload) -> Callable[..., Any]:
     import torch.nn.functional as F
 
     def channel_norm(x: Any, weight: Any, bias: Any, mean: Any = None, variance: Any = None) -> Any:
@@ -105,7 +105,7 @@ def pytorch(work: Workload, arrays: Arrays, dy: np.ndarray, compiled: bool) -> M
         shared = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, work.dtype))
         return shared.movedim(work.axis, 1) if work.per_channel and array.ndim > 1 else shared
 
-    forward = _torch_forward(work)
+    forward = torch_forward(work)
     if compiled:
         torch.compiler.reset()
         forward = torch.compile(forward, dynamic=False)
