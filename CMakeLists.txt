@@ -3,6 +3,8 @@ project(pynorm VERSION 0.1.0 LANGUAGES CXX)
 
 option(PYNORM_PYTHON "Build the Python modules" OFF)
 option(PYNORM_OPENMP "Use OpenMP where the compiler has it" ON)
+option(PYNORM_TESTS "Build the C++ tests" OFF)
+option(PYNORM_BENCHMARKS "Build the C++ benchmarks, with Google Benchmark" OFF)
 option(PYNORM_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -27,9 +29,27 @@ if(PYNORM_PYTHON)
   include(cmake/python.cmake)
 endif()
 
+if(PYNORM_OPENMP)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+if(PYNORM_OPENMP AND OpenMP_CXX_FOUND)
+  set(PYNORM_HAS_OPENMP ON)
+else()
+  message(WARNING "Building without OpenMP: pynorm will use one thread.")
+endif()
+
 include(cmake/cuda.cmake)
 
 add_subdirectory(native)
+include(cmake/install.cmake)
+
+if(PYNORM_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(PYNORM_BENCHMARKS)
+  add_subdirectory(benchmarks/cpp)
+endif()
 
 if(PYNORM_PYTHON)
   pynorm_add_module(_core pynorm/_core.pyx pynorm Python::NumPy)

@@ -92,8 +92,8 @@ def judge(
     x, exact = arguments["x"], {}
     with np.errstate(all="ignore"):
         if "residual" in arguments:
-            exact["total"] = rounded_total(x, arguments["residual"]).astype(np.float64)
-            x = results.get("total", exact["total"].astype(x.dtype))
+            exact["total"] = x.astype(np.float64) + arguments["residual"].astype(np.float64)
+            x = results.get("total", rounded_total(x, arguments["residual"]))
         formula = Formula(operator.removeprefix("add_"), x, **options)
         running = {
             name: formula.widened(value)

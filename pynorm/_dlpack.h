@@ -35,7 +35,6 @@ struct ExchangeApi {
   void* previous;
   void* unused[3];
   int (*view)(void* object, Tensor* tensor);  // may be null
-  int (*current_stream)(int32_t device_type, int32_t device_id, void** stream);
 };
 
 }  // namespace pynorm::dlpack

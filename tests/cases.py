@@ -1,6 +1,7 @@
 """A call described in one line, and how to check it on any back end."""
 
 import dataclasses
+import math
 import zlib
 
 import ml_dtypes
@@ -172,3 +173,49 @@ def every_kernel(shape, dtype="float32", **fields):
             base.but(operator="batch_norm", layout=layout),
         ]
     return cases
+
+
+def random_case(rng, most_values):
+    """Any shape, axes, strides, dtypes and options, drawn from a `random.Random`."""
+
+    def pick(*choices):
+        return rng.choice(choices)
+
+    operator = pick(*FEATURE_NORMS, *CHANNEL_NORMS)
+    shape = []
+    for _ in range(rng.randint(2 if operator in CHANNEL_NORMS else 1, 5)):
+        shape.append(rng.randint(1, max(1, min(pick(9, 300), most_values // math.prod(shape)))))
+    rng.shuffle(shape)
+    options, per_group = {"eps": pick(1e-5, 1e-12, 0.3)}, ()
+    if operator in FEATURE_NORMS:
+        axes = rng.sample(range(len(shape)), rng.randint(1, len(shape)))
+        options["axis"] = tuple(axis - pick(0, len(shape)) for axis in axes)
+    else:
+        options["channel_axis"] = rng.randrange(1, len(shape)) - pick(0, len(shape))
+        options["activation"] = pick(None, "relu", "silu")
+        channels = shape[options["channel_axis"]]
+    if operator.endswith("rms_norm"):
+        options["weight_offset"] = pick(0.0, 1.0)
+    elif operator == "l2_normalize":
+        options["eps_mode"] = pick("add", "max")
+    elif operator == "group_norm":
+        options["num_groups"] = pick(*(n for n in range(1, channels + 1) if channels % n == 0))
+        per_group = pick((), ("weight",), ("weight", "bias"))
+    elif operator == "batch_norm":
+        options["training"] = pick(True, False)
+        options["unbiased"] = pick(True, False) and math.prod(shape) > channels
+        options["momentum"] = pick(0.1, 1.0)
+    return Case(
+        operator,
+        tuple(shape),
+        dtype=pick(*DTYPES),
+        layout=pick(*LAYOUTS),
+        values=pick(0.0, 2.0, -500.0, "outlier_inside", "uniform_100"),
+        options=options,
+        parameters=pick(("weight", "bias"), ("weight",), ("bias",), ()),
+        per_group=per_group,
+        other_dtype=pick(None, None, *DTYPES),
+        other_layout=pick(None, *LAYOUTS),
+        parameter_dtype=pick(None, *DTYPES),
+        seed=rng.randrange(1000),
+    )

@@ -4,14 +4,8 @@ target_sources(pynorm PRIVATE
 
 find_package(Threads REQUIRED)
 target_link_libraries(pynorm PRIVATE Threads::Threads)
-
-if(PYNORM_OPENMP)
-  find_package(OpenMP COMPONENTS CXX)
-endif()
-if(PYNORM_OPENMP AND OpenMP_CXX_FOUND)
+if(PYNORM_HAS_OPENMP)
   target_link_libraries(pynorm PRIVATE OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "Building without OpenMP: pynorm will use one thread.")
 endif()
 
 # The kernels are compiled once per instruction set, each into a namespace of its own.

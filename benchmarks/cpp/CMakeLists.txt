@@ -1,0 +1,11 @@
+find_package(benchmark REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_executable(benchmark_cpu operators.cpp cpu.cpp ../floor.cpp)
+target_link_libraries(benchmark_cpu PRIVATE pynorm::pynorm benchmark::benchmark OpenMP::OpenMP_CXX)
+set_source_files_properties(../floor.cpp PROPERTIES COMPILE_OPTIONS -march=native)
+
+if(PYNORM_HAS_CUDA)
+  add_executable(benchmark_cuda operators.cpp cuda.cpp)
+  target_link_libraries(benchmark_cuda PRIVATE pynorm::cuda benchmark::benchmark CUDA::cudart_static)
+endif()

@@ -1,0 +1,126 @@
+// Every operator and direction beside a copy. Bytes per second count each full-size array once.
+#include <benchmark/benchmark.h>
+
+#include <cstring>
+#include <random>
+
+#include "device.h"
+
+namespace {
+
+using pynorm::Array;
+using pynorm::DType;
+using pynorm::Operator;
+
+// x is (outer, length, inner), with axis 1 the normalized one or that of the channels.
+struct Case {
+  const char* name;
+  Operator op;
+  int64_t length, inner;
+  bool residual = false;
+};
+
+constexpr Case kCases[] = {
+    {"layer", Operator::layer, 4096, 1},
+    {"layer_columns", Operator::layer, 128, 4096},
+    {"rms", Operator::rms, 4096, 1},
+    {"l2", Operator::l2, 512, 1},
+    {"add_layer", Operator::layer, 4096, 1, true},
+    {"add_rms", Operator::rms, 4096, 1, true},
+    {"group", Operator::group, 256, 1024},
+    {"instance", Operator::instance, 64, 16384},
+    {"batch", Operator::batch, 128, 4096},
+    {"batch_channels_last", Operator::batch, 128, 1},
+};
+
+class Memory {
+ public:
+  // Random values between 0.5 and 2 in size.
+  Array array(DType dtype, std::initializer_list<int64_t> shape) {
+    int64_t bytes = dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
+    for (int64_t length : shape) bytes *= length;
+    std::vector<uint16_t> halves(bytes / 2);
+    for (uint16_t& half : halves) half = 0x3f00 | (random_() & 0x80ff);
+    blocks_.push_back(device::allocate(bytes));
+    device::upload(blocks_.back().get(), halves.data(), bytes);
+    return {blocks_.back().get(), dtype, shape};
+  }
+
+ private:
+  std::minstd_rand random_;
+  std::vector<std::shared_ptr<void>> blocks_;
+};
+
+void measure(benchmark::State& state, int arrays, const std::function<void()>& work) {
+  work();
+  for (auto _ : state) state.SetIterationTime(device::seconds(work));
+  state.SetBytesProcessed(state.iterations() * arrays * device::kBytes);
+}
+
+void time_copy(benchmark::State& state) {
+  Memory memory;
+  const Array from = memory.array(DType::float32, {device::kBytes / 4});
+  const Array to = memory.array(DType::float32, {device::kBytes / 4});
+  measure(state, 2, [&] { device::copy(to.data, from.data, device::kBytes); });
+}
+
+void time_operator(benchmark::State& state, Case c, DType dtype, bool is_backward) {
+  Memory memory;
+  const int64_t outer = device::kBytes / (dtype == DType::float32 ? 4 : 2) / c.length / c.inner;
+  auto full = [&] { return memory.array(dtype, {outer, c.length, c.inner}); };
+  auto parameter = [&] { return memory.array(dtype, {c.length}); };
+  pynorm::Norm norm(c.op);
+  norm.axes = {1};
+  norm.num_groups = 32;
+
+  pynorm::Forward f;
+  pynorm::Backward b;
+  f.x = b.x = full();
+  f.y = b.dx = full();
+  const std::vector<int64_t> shape = pynorm::statistics_shape(norm, f.x);
+  auto statistic = [&] {
+    return shape.size() == 1 ? memory.array(DType::float64, {shape[0]})
+                             : memory.array(DType::float64, {shape[0], shape[1]});
+  };
+  f.rstd = b.rstd = statistic();
+  if (c.op != Operator::l2) f.weight = b.weight = parameter(), b.dweight = parameter();
+  if (c.op != Operator::l2 && c.op != Operator::rms) {
+    f.bias = b.bias = parameter(), b.dbias = parameter(), f.mean = b.mean = statistic();
+  }
+  if (c.residual) f.residual = b.dtotal = full(), f.total = b.x = full();
+
+  const pynorm::Context context = device::context();
+  auto forward = [&] { pynorm::forward(norm, f, context); };
+  if (!is_backward) return measure(state, c.residual ? 4 : 2, forward);
+  forward();
+  b.dy = full();
+  measure(state, c.residual ? 4 : 3, [&] { pynorm::backward(norm, b, context); });
+}
+
+template <class... Arguments>
+void add(const std::string& name, Arguments... arguments) {
+  benchmark::RegisterBenchmark(name.c_str(), arguments...)
+      ->UseManualTime()
+      ->Unit(benchmark::kMicrosecond);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  add("copy", time_copy);
+  for (const Case& c : kCases) {
+    for (DType dtype : {DType::float32, DType::bfloat16}) {
+      const std::string name =
+          std::string(c.name) + (dtype == DType::float32 ? "/float32" : "/bfloat16");
+      add(name + "/forward", time_operator, c, dtype, false);
+      add(name + "/backward", time_operator, c, dtype, true);
+    }
+  }
+  benchmark::Initialize(&argc, argv);
+  try {
+    benchmark::RunSpecifiedBenchmarks();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}
