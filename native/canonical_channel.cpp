@@ -82,6 +82,7 @@ void run_channel_norm(const Norm& norm, const Forward& a, Staging& staging, Work
   ChannelForward problem;
   problem.mean = staging.write_statistic(a.mean, c_order(a.mean));
   problem.rstd = staging.write_statistic(a.rstd, c_order(a.rstd));
+  problem.variance = staging.write_statistic(a.variance, c_order(a.variance));
   if (layout.is_trivial) {
     const int64_t count = layout.shape.samples * layout.shape.groups;
     staging.fill(problem.mean, count, 0);

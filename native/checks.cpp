@@ -233,11 +233,15 @@ void check(const Norm& norm, const Forward& a) {
   check_residual(norm, a.x, {"residual", a.residual});
   a.residual ? require(total) : forbid(total, "there is no residual");
   check_result(total, {"x", a.x});
+  const Named variance{"variance", a.variance};
+  if (norm.op != Operator::batch) forbid(variance, "only batch norm reports it");
+  if (a.variance) check_shape(variance, shape_of_statistics(norm, a.x), "this call's statistics");
   const Array none;
   check_disjoint({y,
                   total,
                   {"stats.mean", a.mean},
                   {"stats.rstd", a.rstd},
+                  variance,
                   {"running_mean", norm.training ? a.running_mean : none},
                   {"running_var", norm.training ? a.running_var : none}});
 }

@@ -91,6 +91,7 @@ struct ChannelForward : ChannelProblem {
   bool unbiased;
   Vector y;
   double *mean, *rstd;
+  double* variance;  // batch norm only
 };
 
 struct ChannelBackward : ChannelProblem {

@@ -13,6 +13,7 @@ Staging::Staging(const Norm& norm, const Forward& a, Workspace& workspace)
                &a.total,
                &a.mean,
                &a.rstd,
+               &a.variance,
                norm.training ? &a.running_mean : nullptr,
                norm.training ? &a.running_var : nullptr} {}
 

@@ -44,7 +44,7 @@ class Staging {
 
   Workspace& workspace_;
   const Array* inputs_[7] = {};
-  const Array* outputs_[6] = {};  // the first two are the full-size ones
+  const Array* outputs_[7] = {};  // the first two are the full-size ones
   std::forward_list<Replacement> replacements_;
 };
 

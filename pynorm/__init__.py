@@ -3,7 +3,7 @@
 from pynorm import _loader  # noqa: F401  # first, so that a broken install explains itself
 
 # isort: split
-from pynorm import _core, distributed, reference
+from pynorm import _core, distributed, mxnet, reference
 from pynorm._channel_norms import (
     batch_norm,
     batch_norm_backward,
@@ -51,6 +51,7 @@ __all__ = [
     "l2_normalize_backward",
     "layer_norm",
     "layer_norm_backward",
+    "mxnet",
     "reference",
     "rms_norm",
     "rms_norm_backward",

@@ -58,7 +58,10 @@ cdef class Norm:
         self.exchange.ranks = ranks
         self.norm.exchange = &self.exchange
 
-    def forward(self, x, weight, bias, out, bint return_stats, running_mean=None, running_var=None):
+    def forward(
+        self, x, weight, bias, out, bint return_stats, running_mean=None, running_var=None,
+        bint return_variance=False
+    ):
         cdef native.Forward arrays
         cdef _Call call = _Call.on(x, out)
         call.read("x", x, &arrays.x)
@@ -71,6 +74,10 @@ cdef class Norm:
             if running_var is not None:
                 call.write("running_var", running_var, &arrays.running_var)
         y = call.result("out", out, x, &arrays.x, &arrays.y)
+        if return_variance:
+            shape = native.statistics_shape(self.norm, arrays.x)
+            variance = call.statistic(shape, &arrays.variance)
+            return y, self.run_forward(call, &arrays, weight, bias, return_stats), variance
         stats = self.run_forward(call, &arrays, weight, bias, return_stats)
         return (y, stats) if return_stats else y
 
@@ -208,6 +215,13 @@ def batch(training, channel_axis, eps, activation, momentum=0.1, bint unbiased=T
     result.norm.momentum = _real("momentum", momentum)
     result.norm.unbiased = unbiased
     return result
+
+
+def shape_of(str name, array):
+    cdef native.Array view
+    cdef _Call call = _Call.on(array, None)
+    call.read(name, array, &view)
+    return tuple([view.shape[axis] for axis in range(view.ndim)])
 
 
 def shares_memory(a, b):

@@ -57,7 +57,7 @@ cdef extern from "pynorm.h" namespace "pynorm" nogil:
         Exchange* exchange
 
     cppclass Forward:
-        Array x, weight, bias, residual, total, running_mean, running_var, y, mean, rstd
+        Array x, weight, bias, residual, total, running_mean, running_var, y, mean, rstd, variance
 
     cppclass Backward:
         Array dy, x, mean, rstd, weight, bias, dtotal, dx, dweight, dbias

@@ -72,6 +72,9 @@ class Job : public ChannelJob {
     kernels().rstd(variance_scaling(moments.count, p_.eps), moments.second, rstd, groups.count);
     if (p_.mean) std::copy_n(moments.first, groups.count, p_.mean + groups.begin);
     if (p_.rstd) std::copy_n(rstd, groups.count, p_.rstd + groups.begin);
+    for (int64_t i = 0; p_.variance && i < groups.count; ++i) {
+      p_.variance[groups.begin + i] = moments.count == 0 ? 0 : moments.second[i] / moments.count;
+    }
     spread(moments.first, task, unit, kMean);
     spread(rstd, task, unit, kRstd);
     read_parameters(task, unit);

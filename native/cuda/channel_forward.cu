@@ -10,7 +10,8 @@ static void run_steps(const Kernels& kernels, const ChannelForward& problem, con
   const ChannelShape& shape = problem.shape;
   ChannelForwardScratch scratch{{variance_scaling(shape.values_per_group(), problem.eps),
                                  problem.mean, problem.rstd, problem.running_mean,
-                                 problem.running_var, problem.momentum, problem.unbiased}};
+                                 problem.running_var, problem.momentum, problem.unbiased,
+                                 problem.variance}};
   if (may_run_whole(problem) && kernels.holds_a_group()) {
     return kernels.launch(problem, Step::whole, scratch);
   }

@@ -219,10 +219,10 @@ template void merge_sums(PartialSums<double>, const ChannelShape&, const SumsOut
 __global__ void freeze_statistics_kernel(int64_t channels, const StatisticsOutput output) {
   const int64_t channel = thread_in_grid();
   if (channel >= channels) return;
-  output.store(
-      channel,
-      {read<double>(output.running_mean, channel),
-       variance_scaling(1, output.scaling.eps).rstd(read<double>(output.running_var, channel))});
+  const double variance = read<double>(output.running_var, channel);
+  output.store(channel, {read<double>(output.running_mean, channel),
+                         variance_scaling(1, output.scaling.eps).rstd(variance)});
+  if (output.variance) output.variance[channel] = variance;
 }
 
 void freeze_statistics(int64_t channels, const StatisticsOutput& output, const Queue& queue) {

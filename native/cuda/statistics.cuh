@@ -160,6 +160,7 @@ struct StatisticsOutput {
   Vector running_mean{}, running_var{};
   double momentum = 0;
   bool unbiased = false;
+  double* variance = nullptr;
 
   __device__ __forceinline__ Statistic from(const Moments& moments) const {
     return {moments.mean, scaling.rstd(moments.m2)};
@@ -171,6 +172,7 @@ struct StatisticsOutput {
   }
 
   __device__ __forceinline__ void update_running(int64_t index, const Moments& batch) const {
+    if (variance) variance[index] = batch.count == 0 ? 0 : batch_variance(batch, false);
     if (!(batch.count > (unbiased && running_var.data ? 1 : 0))) return;
     if (running_mean.data) update(running_mean, index, batch.mean);
     if (running_var.data) update(running_var, index, batch_variance(batch, unbiased));

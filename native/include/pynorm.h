@@ -77,7 +77,8 @@ class Exchange {
   virtual int size() const = 0;
   // Fills `all` with every rank's `count` values, in rank order. Both buffers are in the memory
   // of the context's device. A failure is reported by throwing or, where it shows only later on
-  // a stream, by filling `all` with NaN, which leaves the running statistics as they were.
+  // a stream, by filling any rank's part with NaN, which leaves the running statistics as they
+  // were.
   virtual void all_gather(const double* mine, double* all, int64_t count, const Context&) = 0;
 };
 
@@ -113,6 +114,7 @@ struct Forward {
   Array running_mean, running_var;  // batch: updated when training, read otherwise
   Array y;
   Array mean, rstd;  // statistics for backward(), best kept as float64; rms and l2 have no mean
+  Array variance;    // batch: the biased one that was used, which rstd loses where eps is larger
 };
 
 // dy, x and the statistics are required. A gradient that is not given is not computed.

@@ -127,6 +127,31 @@ class ndarray:
     def astype(self, dtype):
         return array(self.host.astype(dtype))
 
+    def reshape(self, shape):
+        return self._view(self.host.reshape(shape))
+
+    def __getitem__(self, index):
+        return self._view(self.host[index])
+
+    def __add__(self, number):
+        return self._computed(self.host + number)
+
+    def __pow__(self, number):
+        return self._computed(self.host**number)
+
+    def __rtruediv__(self, number):
+        return self._computed(number / self.host)
+
+    def _view(self, host):
+        offset = host.ctypes.data - self.data.ptr
+        assert host.size == 0 or np.shares_memory(host, self.host)
+        return ndarray(host.shape, self.dtype, self.data + offset, host.strides)
+
+    def _computed(self, values):
+        if current_device() != self.device.id:
+            raise ValueError("the array is not on the current device")
+        return array(values)
+
     def __dlpack_device__(self):
         return _CUDA, self.device.id
 
