@@ -1,3 +1,4 @@
+# cython: auto_pickle=False
 """The CUDA back end, in a module of its own so that importing pynorm loads nothing of CUDA."""
 
 from libc.stdint cimport uintptr_t
@@ -13,6 +14,9 @@ cdef extern from "cuda/cuda_backend.h" nogil:
 
     const Backend* cuda_backend "pynorm::cuda::backend"() except +translate
     int cuda_device_count "pynorm::cuda::device_count"()
+
+
+include "_cuda_ranks.pxi"
 
 
 def backend():

@@ -49,12 +49,12 @@ def cases_for(shares):
     ]
 
 
-def run_share(comm, shares, case, *transfers):
+def run_share(comm, shares, case, **transfers):
     """This rank's results of a forward and a backward call."""
     _, arguments, dy, _ = case.build()
     mine = slice(sum(shares[: comm.rank]), sum(shares[: comm.rank + 1]))
     arguments |= {"x": arguments["x"][mine], "comm": comm, "key": str(case)}
-    return _accuracy.run("sync_batch_norm", arguments, dy[mine], None, *transfers)
+    return _accuracy.run("sync_batch_norm", arguments, dy[mine], None, **transfers)
 
 
 def verify_shares(case, results):

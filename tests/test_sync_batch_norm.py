@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-from backends import CPU_BACKENDS
 from cases import Case, bits
 from ranks import (
     DISAGREEMENTS,
@@ -43,13 +42,12 @@ def recorders(size, timeout=60):
     return [Recorder(comm) for comm in threads(size, timeout)]
 
 
-@pytest.mark.parametrize("backend", [p.values[0] for p in CPU_BACKENDS[:1]])
 @pytest.mark.parametrize("shares", SHARES, ids=str)
 def test_ranks_give_batch_norm_of_the_whole_batch(backend, shares):
-    cases = cases_for(shares)
+    cases, transfers = cases_for(shares), {"upload": backend.upload, "download": backend.download}
     results = results_of(
         threads(len(shares)),
-        lambda comm: [run_share(comm, shares, c, backend.upload, backend.download) for c in cases],
+        lambda comm: [run_share(comm, shares, case, **transfers) for case in cases],
     )
     for case, *of_case in zip(cases, *results, strict=True):
         verify_shares(case, of_case)

@@ -6,6 +6,6 @@ set_target_properties(pynorm_cuda PROPERTIES
   CUDA_RUNTIME_LIBRARY None OPTIMIZE_DEPENDENCIES ON)
 target_include_directories(pynorm_cuda PRIVATE ..)
 # The static runtime loads the driver on first use, so the library also loads where there is none.
-target_link_libraries(pynorm_cuda PUBLIC pynorm PRIVATE CUDA::cudart_static)
+target_link_libraries(pynorm_cuda PUBLIC pynorm PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 # Every fused multiply-add is written out, so that all kernels round a formula the same way.
 target_compile_options(pynorm_cuda PRIVATE --fmad=false -Xcompiler=-Wall,-Wextra)

@@ -3,6 +3,7 @@
 from pynorm.distributed._communicator import Communicator
 from pynorm.distributed._errors import CommunicatorError
 from pynorm.distributed._mpi import MPICommunicator
+from pynorm.distributed._nccl import NCCLCommunicator
 from pynorm.distributed._threads import thread_communicators
 from pynorm.distributed._torch import TorchCommunicator
 
@@ -10,6 +11,7 @@ __all__ = [
     "Communicator",
     "CommunicatorError",
     "MPICommunicator",
+    "NCCLCommunicator",
     "TorchCommunicator",
     "thread_communicators",
 ]

@@ -1,10 +1,12 @@
 """The protocol that every communicator follows, and how a call of the core reaches one."""
 
 import abc
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from pynorm._device import cuda_module
 from pynorm.distributed._errors import CommunicatorError, checked_int
 from pynorm.distributed._frames import Bytes, Framing, Layer, Values
 
@@ -21,6 +23,12 @@ class DeviceMessage(NamedTuple):
     device: int
     stream: int
 
+    def through_host(self, layer: Layer, exchange: Callable[[Layer, Values], Values]) -> None:
+        """Has `exchange` carry the message, which means waiting for the stream."""
+        cuda, mine = cuda_module(), np.empty(self.values)
+        cuda.download(self, mine)
+        cuda.upload(self, exchange(layer, mine).ravel())
+
 
 class Communicator(abc.ABC):
     """One rank's link to the others. For a transport of your own, subclass it with `all_gather`.
@@ -36,7 +44,7 @@ class Communicator(abc.ABC):
     def __init__(self, rank: int, size: int) -> None:
         self._size = checked_int("size", size, 1)
         self._rank = checked_int("rank", rank, 0, size - 1)
-        self._framing = Framing()
+        self._framing = Framing(self._rank)
         self._closed = False
 
     @property
@@ -86,6 +94,9 @@ class Communicator(abc.ABC):
     def _exchange(self, layer: Layer, mine: Values) -> Values:
         return self._framing.exchange(layer, mine, self._checked_all_gather)
 
+    def _exchange_on_device(self, layer: Layer, message: DeviceMessage) -> None:
+        message.through_host(layer, self._exchange)
+
 
 class Link:
     """What the core calls, once, in one direction of one layer."""
@@ -103,6 +114,11 @@ class Link:
     def on_host(self, mine: Values) -> Values:
         self.comm._expect_open()
         return self.comm._exchange(self._layer(mine.size), mine)
+
+    def on_device(self, *fields: int) -> None:
+        self.comm._expect_open()
+        message = DeviceMessage(*fields)
+        self.comm._exchange_on_device(self._layer(message.values), message)
 
     def _layer(self, values: int) -> Layer:
         return Layer(self.key, values // 2, self.backward)  # a count, then two for each channel

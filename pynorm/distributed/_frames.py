@@ -5,16 +5,20 @@ that names the layer, then `capacity` values, whatever the layer needs. The capa
 after a round in which every rank has seen that all are in the same, larger layer.
 """
 
+import contextlib
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pynorm.distributed._errors import CommunicatorError
+
+if TYPE_CHECKING:
+    from pynorm._cuda import Alarm
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Values: TypeAlias = NDArray[np.float64]
@@ -64,8 +68,10 @@ def expect_one_layer(layers: Sequence[Layer]) -> None:
 class Framing:
     """The state that the ranks of one ordered sequence of collectives keep in step."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
         self.capacity = 0
+        self.alarm: Alarm | None = None  # where kernels report the frames that they have checked
         self.failure: str | None = None
         self.lock = threading.RLock()
 
@@ -77,23 +83,39 @@ class Framing:
                 self.capacity = mine.size
             return self._round(layer, mine, all_gather)
 
+    @contextlib.contextmanager
+    def collective(self, layer: Layer) -> Iterator[None]:
+        """A failure in the block is final: the others' collective would meet this rank's next."""
+        try:
+            yield
+        except BaseException as error:
+            self.failure = f"the exchange for {layer} failed: {str(error) or type(error).__name__}"
+            if isinstance(error, Exception):
+                raise CommunicatorError(self.failure) from error
+            raise
+
     def expect_usable(self) -> None:
+        self.report_late_disagreement()
         if self.failure is not None:
             raise CommunicatorError(f"the communicator cannot be used after this: {self.failure}")
+
+    def report_late_disagreement(self) -> None:
+        """Each rank learns of it at a different call, so they cannot carry on in step."""
+        if self.failure is None and self.alarm and (found := self.alarm.disagreement()):
+            mine, other_rank, theirs = found
+            cause = disagreement(
+                self.rank, Layer.from_header(mine), other_rank, Layer.from_header(theirs)
+            )
+            self.failure = f"an earlier call gave NaN because {cause}"
+            raise CommunicatorError(self.failure)
 
     def _round(self, layer: Layer, mine: Values, all_gather: AllGather) -> Values:
         self.expect_usable()
         end = HEADER_BYTES + mine.nbytes
         frame = np.zeros(HEADER_BYTES + mine.itemsize * self.capacity, np.uint8)
         frame.data[:end] = layer.header() + mine.tobytes()
-        try:
+        with self.collective(layer):
             frames = all_gather(frame)
-        except BaseException as error:
-            # The collective may yet complete, and would be taken for the next one.
-            self.failure = f"the exchange for {layer} failed: {str(error) or type(error).__name__}"
-            if isinstance(error, Exception):
-                raise CommunicatorError(self.failure) from error
-            raise
         headers = frames[:, :HEADER_BYTES]
         if headers.tobytes() != layer.header() * len(frames):
             expect_one_layer([Layer.from_header(header.tobytes()) for header in headers])

@@ -12,14 +12,15 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 add_custom_command(
   OUTPUT _cuda.cpp
   COMMAND Python::Interpreter -m cython -3 --cplus ${root}/pynorm/_cuda.pyx -o _cuda.cpp
-  DEPENDS ${root}/pynorm/_cuda.pyx
+  DEPENDS ${root}/pynorm/_cuda.pyx ${root}/pynorm/_cuda_ranks.pxi
   VERBATIM)
 
 file(GLOB kernels CONFIGURE_DEPENDS ${root}/native/cuda/*.cu *.cu)
 set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fno-strict-aliasing;-Wno-unknown-pragmas")
 
-Python_add_library(_cuda MODULE _cuda.cpp fiber.cpp grid.cpp memory.cpp runtime.cpp ${kernels})
+Python_add_library(_cuda MODULE
+  _cuda.cpp fiber.cpp grid.cpp memory.cpp nccl_double.cpp runtime.cpp streams.cpp ${kernels})
 target_include_directories(_cuda
   PRIVATE include ${root}/native ${root}/native/cuda ${root}/native/include ${root}/pynorm)
 target_include_directories(_cuda SYSTEM PRIVATE ${TOOLKIT_HEADERS})

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
+#include <memory>
 #include <string>
 
 namespace emulator {
@@ -24,5 +26,10 @@ void* allocate(size_t bytes);
 void release(void* block);
 // Throws Fault if a byte just outside an allocation has been written.
 void check_margins();
+
+// Work on a stream that finishes later, as a collective does. What is queued after it must wait.
+using Completion = std::shared_ptr<std::atomic<bool>>;
+void hold_stream(int device, cudaStream_t, const Completion& until);
+void wait_for_stream(cudaStream_t);
 
 }  // namespace emulator

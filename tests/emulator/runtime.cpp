@@ -117,6 +117,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, size_t 
     check_limits(config, kernel, parameter_bytes);
     const int cluster = cluster_of(config);
     record(config, kernel, cluster);
+    wait_for_stream(config.stream);
     run_grid(config, cluster, thread);
     check_margins();
   });

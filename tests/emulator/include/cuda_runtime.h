@@ -43,6 +43,7 @@ inline unsigned lane() {
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::block_barrier(false); }
+inline void __threadfence_system() { __sync_synchronize(); }
 inline int __syncthreads_or(int vote) { return emulator::block_barrier(vote); }
 
 template <class T>

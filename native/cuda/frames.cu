@@ -1,0 +1,113 @@
+#include <atomic>
+#include <memory>
+
+#include "frames.h"
+#include "queue.h"
+
+namespace pynorm::cuda {
+
+constexpr int frame_block = 256;
+
+__global__ void pack_frame_kernel(const FramedExchange exchange, FrameHeader* frame) {
+  if (threadIdx.x == 0) *frame = exchange.header;
+  double* const values = reinterpret_cast<double*>(frame + 1);
+  for (int64_t i = threadIdx.x; i < exchange.capacity; i += blockDim.x) {
+    values[i] = i < exchange.count ? exchange.mine[i] : 0;
+  }
+}
+
+static __device__ bool is_sound(const FramedExchange& exchange, int rank,
+                                const FrameHeader& theirs) {
+  Alarm::Memory& alarm = *exchange.alarm.memory;
+  if (alarm.aborted) return false;
+  bool agrees = true;
+  for (int i = 0; i < FrameHeader::word_count; ++i) {
+    agrees &= theirs.words[i] == exchange.header.words[i];
+  }
+  if (agrees) return true;
+  Alarm::Report& report = alarm.reports[rank];
+  if (!report.filed) {
+    report.mine = exchange.header;
+    report.theirs = theirs;
+    __threadfence_system();
+    report.filed = true;
+    alarm.disagreed = true;
+  }
+  return false;
+}
+
+// A block per rank. It decides once, so a spoilt message always has a NaN count, and one NaN count
+// is enough to spoil the whole merge and keep the running statistics.
+__global__ void unpack_frames_kernel(const FramedExchange exchange, const char* frames,
+                                     size_t frame_bytes) {
+  const int rank = blockIdx.x;
+  const auto* frame = reinterpret_cast<const FrameHeader*>(frames + rank * frame_bytes);
+  const bool spoilt = __syncthreads_or(threadIdx.x == 0 && !is_sound(exchange, rank, *frame));
+  const double* const values = reinterpret_cast<const double*>(frame + 1);
+  for (int64_t i = threadIdx.x; i < exchange.count; i += blockDim.x) {
+    exchange.all[rank * exchange.count + i] = spoilt ? NAN : values[i];
+  }
+}
+
+void FramedExchange::pack(void* frame, const Context& context) const {
+  Queue(context).launch(pack_frame_kernel, {1, dim3(frame_block)}, *this,
+                        static_cast<FrameHeader*>(frame));
+}
+
+void FramedExchange::unpack(const void* frames, const Context& context) const {
+  Queue(context).launch(unpack_frames_kernel, {alarm.ranks, dim3(frame_block)}, *this,
+                        static_cast<const char*>(frames), frame_bytes());
+}
+
+// The memory is never freed: a captured graph may refer to it for ever, and cudaFreeHost would
+// wait for the whole device.
+Alarm::Alarm(int ranks, int device) : ranks(ranks) {
+  const DeviceGuard guard(device);
+  void* block;
+  check(cudaHostAlloc(&block, sizeof(Memory) + ranks * sizeof(Report),
+                      cudaHostAllocMapped | cudaHostAllocPortable),
+        "allocate pinned memory");
+  auto* const reports = reinterpret_cast<Report*>(static_cast<Memory*>(block) + 1);
+  std::uninitialized_value_construct_n(reports, ranks);
+  memory = new (block) Memory{false, false, reports};
+}
+
+std::optional<Disagreement> Alarm::disagreement() const {
+  if (!memory->disagreed) return std::nullopt;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Report& report = memory->reports[rank];
+    if (!report.filed) continue;
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return Disagreement{rank, report.mine, report.theirs};
+  }
+  return std::nullopt;
+}
+
+bool is_capturing(const Context& context) {
+  const DeviceGuard guard(context.device);
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status),
+        "query the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void download(const void* from, void* to, size_t bytes, const Context& context) {
+  if (is_capturing(context)) {
+    throw CommunicatorError(
+        "this exchange must wait for the GPU, which a CUDA graph cannot capture. Use NCCL, and run "
+        "every layer once before the capture");
+  }
+  const DeviceGuard guard(context.device);
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "copy to the host");
+  check(cudaStreamSynchronize(stream), "wait for the stream");
+}
+
+// Pageable memory has been staged when the copy returns, so the caller may free it at once.
+void upload(const void* from, void* to, size_t bytes, const Context& context) {
+  const DeviceGuard guard(context.device);
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream), "copy to the device");
+}
+
+}  // namespace pynorm::cuda

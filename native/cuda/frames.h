@@ -1,0 +1,65 @@
+// The messages of synchronized batch norm on a GPU. pynorm/distributed/_frames.py explains frames;
+// here they are made and checked on the stream, so the host never waits. No CUDA header is needed.
+#pragma once
+
+#include <optional>
+
+#include "pynorm.h"
+
+namespace pynorm::cuda {
+
+struct FrameHeader {
+  static constexpr int word_count = 8;
+  uint64_t words[word_count];
+};
+
+struct Disagreement {
+  int rank;  // whose header is `theirs`
+  FrameHeader mine, theirs;
+};
+
+// A handle to host memory that kernels see too. A kernel leaves a disagreement there for the host
+// to find later, and the host marks there that collectives were cut short and delivered garbage.
+class Alarm {
+ public:
+  Alarm() = default;
+  Alarm(int ranks, int device);
+
+  void mark_aborted() const { memory->aborted = true; }
+  std::optional<Disagreement> disagreement() const;
+
+  struct Report {
+    volatile bool filed;
+    FrameHeader mine, theirs;
+  };
+  struct Memory {
+    volatile bool aborted, disagreed;
+    Report* reports;  // one for each rank, so that blocks need no atomics
+  };
+  Memory* memory = nullptr;
+  int ranks = 0;
+};
+
+// One exchange: `count` values from each rank, in frames with room for `capacity`.
+struct FramedExchange {
+  FrameHeader header;
+  const double* mine;
+  double* all;
+  int64_t count, capacity;
+  Alarm alarm;
+
+  size_t frame_bytes() const { return sizeof header + capacity * sizeof(double); }
+
+  // Writes this rank's frame.
+  void pack(void* frame, const Context&) const;
+  // Fills `all` from every rank's frame, with NaN for a rank in another layer or after an abort.
+  void unpack(const void* frames, const Context&) const;
+};
+
+// For exchanges that go through the host. A download waits for the stream.
+void download(const void* from, void* to, size_t bytes, const Context&);
+void upload(const void* from, void* to, size_t bytes, const Context&);
+
+bool is_capturing(const Context&);
+
+}  // namespace pynorm::cuda
