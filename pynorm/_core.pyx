@@ -33,7 +33,7 @@ include "_options.pxi"
 include "_numpy.pxi"
 include "_dlpack.pxi"
 include "_call.pxi"
-include "_tensor_rows.pxi"
+include "_inference.pxi"
 include "_exchange.pxi"
 
 cdef extern from *:

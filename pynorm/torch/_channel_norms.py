@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pynorm import _core
 from pynorm._results import Activation
 from pynorm.torch._conventions import autocast, channels_first_or_last
 from pynorm.torch._dispatch import is_eligible, run
+from pynorm.torch._eager import is_inference
 from pynorm.torch._formula import activate
 from pynorm.torch._norm import Norm
 
@@ -65,6 +67,11 @@ def batch_norm(
     (tensor([[-1.0000,  1.0000]]), tensor([2.]))
     """
     check_activation(activation)
+    if not training and is_inference():
+        kernel = _core.batch(False, 1, eps, activation)
+        y = _core.infer_channels(kernel, input, weight, bias, running_mean, running_var)
+        if y is not None:
+            return y
     if is_eligible(input) and _is_usual_batch(input, running_mean, running_var, training, eps):
         norm = Norm("batch", eps, activation=activation, training=training, momentum=momentum)
         y = run(norm, channels_first_or_last(input), weight, bias, None, running_mean, running_var)

@@ -41,7 +41,7 @@ def layer_norm(
             [ 1., -1.]])
     """
     if axis is None and is_inference():
-        y = _core.forward_rows(_core.layer(-1, eps), input, normalized_shape, weight, bias)
+        y = _core.infer_rows(_core.layer(-1, eps), input, normalized_shape, weight, bias)
         if y is not None:
             return y
     if is_eligible(input) and (axes := _axes(input, normalized_shape, axis)):
@@ -72,7 +72,7 @@ def rms_norm(
     """
     if axis is None and eps is not None and is_inference():
         kernel = _core.rms(-1, eps, weight_offset)
-        if (y := _core.forward_rows(kernel, input, normalized_shape, weight, None)) is not None:
+        if (y := _core.infer_rows(kernel, input, normalized_shape, weight, None)) is not None:
             return y
     if is_eligible(input) and (axes := _axes(input, normalized_shape, axis)):
         x = autocast("rms_norm", input if axis is not None else channels_first_or_last(input))

@@ -3,10 +3,12 @@
 import functools
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from pynorm import _core
 from pynorm.torch._conventions import is_autocast_half
 from pynorm.torch._dispatch import is_eligible, run
+from pynorm.torch._eager import PLAIN_TYPES, is_inference
 from pynorm.torch._probe import RANKS, Recipe, stand_in
 
 
@@ -17,16 +19,26 @@ class LookAlike(nn.Module):
     _pynorm_recipe: ClassVar[Recipe]
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) == 1 and not keywords and is_eligible(x := arguments[0]):
-            recipe = self._pynorm_recipe
-            weight: Any = self.weight
-            bias: Any = self.bias if recipe.has_bias else None
-            # Classes disagree on the result's dtype once the input's and the weight's differ.
-            if x.dtype == weight.dtype and x.dim() in RANKS and not is_autocast_half(x):
-                x = x.contiguous() if recipe.is_contiguous else x
-                if (y := run(recipe.norm(self), x, weight, bias)) is not None:
-                    return y
-        return super().forward(*arguments, **keywords)
+        y = None
+        if len(arguments) == 1 and not keywords and type(arguments[0]) in PLAIN_TYPES:
+            y = self._pynorm_forward(arguments[0])
+        return super().forward(*arguments, **keywords) if y is None else y
+
+    def _pynorm_forward(self, x: Tensor) -> Tensor | None:
+        recipe = self._pynorm_recipe
+        weight: Any = self.weight
+        bias: Any = self.bias if recipe.has_bias else None
+        # Classes disagree on the result's dtype once the input's and the weight's differ.
+        if x.dtype != weight.dtype or x.dim() not in RANKS:
+            return None
+        norm = recipe.norm(self)
+        if is_inference():
+            y = _core.infer_rows(norm.kernel(), x, weight.shape, weight, bias)
+            if y is not None:
+                return y
+        if not is_eligible(x) or is_autocast_half(x):
+            return None
+        return run(norm, x.contiguous() if recipe.is_contiguous else x, weight, bias)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Stored as the original layer and a call to `convert`, since this class has no home."""

@@ -151,6 +151,8 @@ def test_look_alikes_run_on_the_kernels(kind):
     exact = value_and_gradients(theirs, [x], [x, *theirs.parameters()])
     assert_near(found, exact, 1e-5)
     assert found[0].stride() == exact[0].stride()
+    with on_kernels(), torch.no_grad():
+        assert torch.equal(layer(x.contiguous()), found[0])
 
 
 @pytest.mark.parametrize("kind", NEAR_MISSES)
@@ -160,12 +162,14 @@ def test_near_misses_are_left(kind):
     assert [verdict.converted for verdict in explain(layer)] == [False]
 
 
-def test_calls_that_were_not_probed_go_to_the_original_forward():
+@pytest.mark.parametrize("grad", [False, True])
+def test_calls_that_were_not_probed_go_to_the_original_forward(grad):
     theirs, x = randomized(Scaled(6)), torch.randn(2, 6)
     layer = convert(copy.deepcopy(theirs))
     calls = [(x, x), (x.bfloat16(),), (x[0],), (x.view(1, 1, 1, 2, 6),), (x[:, :1],)]
     for arguments in calls:
-        assert_close(layer(*arguments), theirs(*arguments), rtol=0, atol=0)
+        with torch.set_grad_enabled(grad):
+            assert_close(layer(*arguments), theirs(*arguments), rtol=0, atol=0)
     assert_close(layer(x, gate=x), theirs(x, gate=x), rtol=0, atol=0)
 
 

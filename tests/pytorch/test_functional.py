@@ -175,6 +175,19 @@ def test_several_axes_in_any_order():
     assert_close(ours.layer_norm(x, [3, 5], weight, axis=(-1, 1)), exact)
 
 
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("layer", "contiguous"), ("rms", "contiguous"), ("batch, frozen", "channels last")],
+)
+def test_inference_on_a_dense_tensor_takes_the_short_way(name, layout, monkeypatch):
+    call = CALLS[name]
+    x, weight, bias = call.arguments()
+    for module in "_feature_norms", "_channel_norms":
+        monkeypatch.delattr(f"pynorm.torch.{module}.is_eligible")
+    with torch.no_grad():
+        assert_close(call.ours(LAYOUTS[layout](x), weight, bias), call.theirs(x, weight, bias))
+
+
 def test_eager_calls_go_around_the_dispatcher():
     with operators_run() as names:
         ours.layer_norm(torch.randn(2, 6, requires_grad=True), [6]).sum().backward()
