@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from pynorm import _device
 from pynorm.torch._autograd import Normalize
@@ -22,8 +22,11 @@ def is_eligible(x: Tensor) -> bool:
         return False
     if not (x.is_cpu or (x.is_cuda and _has_cuda_kernels())) or x.layout is not torch.strided:
         return False
-    # An exported program should run where pynorm is not installed.
-    return not (is_transformed() or (is_exporting() if is_dynamo_compiling() else is_watched()))
+    if is_dynamo_compiling():
+        # An exported program should run where pynorm is not installed. The flag is read directly
+        # because PyTorch 2.11 traces is_exporting() as True under torch.compile too.
+        return not (is_transformed() or torch.compiler._is_exporting_flag)
+    return not (is_transformed() or is_watched())
 
 
 def run(
