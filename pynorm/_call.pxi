@@ -30,6 +30,7 @@ cdef class _Call:
     cdef object library  # that makes the results and owns the stream; None for NumPy
     cdef list kept  # what the views point into
     cdef list written  # (array, the copy that the core writes instead or None)
+    cdef list aligned_outputs  # the copies that the core writes instead of unaligned tensors
 
     @staticmethod
     cdef _Call on(object x, object out):
@@ -80,6 +81,8 @@ cdef class _Call:
             if library is not None:
                 library.check(name, array, False)
                 if self.view_foreign(name, library, array, view, False):
+                    if self.device == HOST and (aligned := _align(view)) is not None:
+                        self.keep(aligned)
                     return 0
                 array = library.to_float64(name, array)
                 self.keep(array)
@@ -118,12 +121,26 @@ cdef class _Call:
             library.check(name, array, True)
             if not self.view_foreign(name, library, array, view, True):
                 raise unsupported_dtype(name, "integer or boolean")
+            if self.device == HOST and (aligned := _align(view)) is not None:
+                self.write_back_later(name, aligned, view)
         if self.written is None:
             self.written = []
         for other, other_copy in self.written:  # the core cannot see this overlap
             if (copy is not None or other_copy is not None) and np.shares_memory(array, other):
                 raise ValueError(f"{name} overlaps another output; each needs memory of its own")
         self.written.append((array, copy))
+
+    cdef int write_back_later(
+        self, str name, _AlignedCopy aligned, const native.Array* view
+    ) except -1:
+        if aligned.size != <size_t>(native.element_count(view[0]) * native.size_of(view.dtype)):
+            raise ValueError(f"{name} is written in place, so it must be aligned or have no gaps")
+        if self.aligned_outputs is None:
+            self.aligned_outputs = []
+        for other in self.aligned_outputs:
+            if aligned.overlaps(other):
+                raise ValueError(f"{name} overlaps another output; each needs memory of its own")
+        self.aligned_outputs.append(aligned)
 
     cdef bint view_foreign(
         self, str name, object library, object array, native.Array* view, bint writing
@@ -179,6 +196,8 @@ cdef class _Call:
     cdef int finish(self) except -1:
         if self.written is None:
             return 0
+        for aligned in self.aligned_outputs or ():
+            (<_AlignedCopy>aligned).write_back()
         for array, copy in self.written:
             if copy is not None:
                 np.copyto(array, copy)

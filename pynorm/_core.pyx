@@ -8,6 +8,7 @@ from cpython.object cimport PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
 from pynorm cimport _native as native
@@ -32,6 +33,7 @@ cnp.import_array()
 include "_options.pxi"
 include "_numpy.pxi"
 include "_dlpack.pxi"
+include "_unaligned.pxi"
 include "_call.pxi"
 include "_inference.pxi"
 include "_exchange.pxi"

@@ -19,7 +19,7 @@ def infer_channels(Norm norm not None, x, weight, bias, running_mean, running_va
     cdef native.Forward arrays
     if not (
         _view_host_tensor(x, &arrays.x)
-        and (_is_dense(&arrays.x, False) or (arrays.x.ndim in (4, 5) and _is_dense(&arrays.x, True)))
+        and (_is_dense(&arrays.x, False) or _is_dense(&arrays.x, True))
         and _view_host_tensor(running_mean, &arrays.running_mean)
         and _view_host_tensor(running_var, &arrays.running_var)
     ):
@@ -33,6 +33,10 @@ cdef object _infer(Norm norm, native.Forward* arrays, object x, object weight, o
         return None
     if bias is not None and not _view_host_tensor(bias, &arrays.bias):
         return None
+    _copies = (  # held until the kernel is done
+        _align_given(&arrays.weight), _align_given(&arrays.bias),
+        _align_given(&arrays.running_mean), _align_given(&arrays.running_var),
+    )
     torch = _library_of(x)
     try:
         y = torch.new_like(x)
@@ -43,6 +47,10 @@ cdef object _infer(Norm norm, native.Forward* arrays, object x, object weight, o
     except (RuntimeError, ValueError):
         return None
     return y
+
+
+cdef _AlignedCopy _align_given(native.Array* view):
+    return _align(view) if view.ndim >= 0 else None
 
 
 cdef bint _view_host_tensor(object array, native.Array* view) except -1:
@@ -61,6 +69,8 @@ cdef bint _view_memory(object torch, object array, native.Array* view) except -1
 
 
 cdef bint _is_dense(const native.Array* x, bint channels_last) noexcept:
+    if channels_last and x.ndim not in (4, 5):
+        return False
     cdef int64_t step = x.shape[1] if channels_last else 1
     cdef int axis
     for axis in range(x.ndim - 1, -1, -1):

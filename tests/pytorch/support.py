@@ -119,6 +119,14 @@ def assert_near(found, exact, bound):
         assert_close(each.to(wanted), wanted, rtol=0, atol=bound * scale)
 
 
+def unaligned(tensor):
+    """A copy at an odd address, like the tensors of some memory-mapped checkpoints."""
+    memory = bytearray(tensor.nbytes + 1)
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+    assert copy.data_ptr() % 2
+    return copy.copy_(tensor.detach())
+
+
 def randomized(model):
     """Ones and zeros as parameters would hide a weight or a bias that is ignored."""
     with torch.no_grad():

@@ -10,7 +10,7 @@ import pynorm.torch
 from pynorm.torch import convert, explain, revert
 
 from .layers import LOOK_ALIKES, NEAR_MISSES, Scaled
-from .support import assert_near, on_kernels, randomized, value_and_gradients
+from .support import assert_near, on_kernels, randomized, unaligned, value_and_gradients
 
 LAYERS = [name for name in pynorm.torch.__all__ if "Norm" in name]
 
@@ -85,6 +85,20 @@ def test_parameters_hooks_and_sharing_survive(kind):
     assert model[0] is model[1][0] is layer
     assert layer.weight is weight
     assert type(revert(model)[0]) is kind
+
+
+def test_the_unaligned_tensors_of_a_mapped_checkpoint_reach_the_kernels():
+    theirs = randomized(nn.Sequential(nn.BatchNorm1d(6), nn.LayerNorm(6), Scaled(6)))
+    model, x = convert(copy.deepcopy(theirs)), torch.randn(4, 6, requires_grad=True)
+    state = {name: unaligned(value) for name, value in theirs.state_dict().items()}
+    model.load_state_dict(state, assign=True)
+    with on_kernels():
+        found = value_and_gradients(model, [x], [x, *model.parameters()])
+        with torch.no_grad():
+            found.append(model.eval()(x))
+    exact = value_and_gradients(theirs, [x], [x, *theirs.parameters()])
+    assert_close(found, [*exact, theirs.eval()(x)], rtol=1e-4, atol=1e-4)
+    assert_close(model.state_dict(), theirs.state_dict())
 
 
 def test_exclude_takes_names_classes_and_modules():

@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import pynorm
 from pynorm import _arrays
 
-from .support import operators_run
+from .support import operators_run, unaligned
 
 X = torch.arange(24.0).sin().view(2, 4, 3)
 Y = torch.nn.functional.layer_norm(X, [3])
@@ -54,6 +54,24 @@ def test_only_written_tensors_get_a_new_version():
     for training in True, False:
         pynorm.batch_norm(x, weight, training=training, running_mean=mean, running_var=var, out=out)
     assert [each._version for each in (x, weight, mean, var, out)] == [0, 0, 1, 1, 2]
+
+
+def test_unaligned_tensors_are_read_and_written():
+    def results(place):
+        x, weight, mean, out = map(place, (X, X[0, :, 0] + 2, X[1, :, 0], X))
+        pynorm.batch_norm(x.flip(0), weight, training=True, running_mean=mean, out=out)
+        return pynorm.layer_norm(x[:, 1:, ::2]), mean, out
+
+    assert_close(results(unaligned), results(torch.clone), rtol=0, atol=0)
+
+
+def test_unaligned_outputs_that_overlap_or_have_gaps_are_refused():
+    memory = unaligned(torch.ones(8))
+    with pytest.raises(ValueError, match="running_var overlaps"):
+        pynorm.batch_norm(X, training=True, running_mean=memory[:4], running_var=memory[3:7])
+    with pytest.raises(ValueError, match=r"running_mean .* aligned or have no gaps"):
+        pynorm.batch_norm(X, training=True, running_mean=memory[::2])
+    assert memory.tolist() == [1] * 8
 
 
 def test_results_take_the_kind_of_x():
