@@ -35,7 +35,7 @@ def test_our_declarations_agree_with_nccl_h(wheel):
     folders = wheel.locate_file("nvidia/nccl/include"), emulator.toolkit_headers()
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only"]
     command += [f"-I{TESTS.parent}/native/cuda", *(f"-isystem{folder}" for folder in folders)]
-    subprocess.run([*command, TESTS / "nccl_declarations.cpp"], check=True)
+    subprocess.run([*command, TESTS / "cpp/nccl_declarations.cpp"], check=True)
 
 
 # The emulator claims a device, so the call gets as far as NCCL, which finds none.

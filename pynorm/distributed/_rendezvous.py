@@ -27,7 +27,8 @@ class Rendezvous:
         """Waits until every rank has brought `key`, and gives their offers.
 
         Each rank runs the blocks of its meetings one at a time, in the order in which the meetings
-        became complete. That order is the same for all, as NCCL needs it to be.
+        became complete. That order is the same for all, as NCCL needs it to be. Calls of one
+        rank that wait with the same key are matched in their order of arrival.
         """
         agenda = self._agendas[rank]
         with self._changed:
