@@ -57,7 +57,6 @@ cdef extern from "cuda/nccl_communicator.h" namespace "pynorm::cuda::nccl" nogil
         void all_reduce(const double*, double*, size_t count, void* stream) except +translate
         void exchange(const FramedExchange&, const Context&) except +translate
         void all_gather_on_host(const void* mine, void* all, size_t bytes) except +translate
-        void check() except +translate
         void drain() except +translate
         void close() except +translate
         void abort(const string& reason) except +translate
@@ -196,10 +195,6 @@ cdef class NcclRank:
     def all_gather_on_host(self, const uint8_t[::1] mine, uint8_t[:, ::1] everyone):
         with nogil:
             self.comm.all_gather_on_host(&mine[0], &everyone[0, 0], mine.shape[0])
-
-    def check(self):
-        with nogil:
-            self.comm.check()
 
     def drain(self):
         with nogil:

@@ -214,6 +214,15 @@ def test_an_asynchronous_error_of_nccl_is_raised(group, double):
         assert layer.wrote_nothing()
 
 
+def test_a_thread_rank_that_has_failed_keeps_nobody_waiting():
+    comms = one_thread_each(2, timeout=1)
+    comms[1]._clique.ranks[1].abort("the card has gone")
+    first, second = on_each(comms, lambda comm: layer_of(comm).forward())
+    assert np.isnan(first).all() and "the card has gone" in str(second)
+    with pytest.raises(CommunicatorError, match="rank 1 has closed its communicator or has failed"):
+        layer_of(comms[0]).forward()
+
+
 def test_an_asynchronous_error_frees_a_waiting_stream(double):
     comms = warmed_up(one_process_each(2, timeout=float("inf")))
     layer, breaker = layer_of(comms[0]), threading.Timer(0.3, double.nccl_double_break_links)

@@ -85,7 +85,7 @@ class Rendezvous:
     def _failure(self, rank: int, meeting: _Meeting, purpose: object) -> CommunicatorError:
         if self._gone:
             return CommunicatorError(
-                f"rank {min(self._gone)} has closed its communicator or was interrupted, "
+                f"rank {min(self._gone)} has closed its communicator or has failed, "
                 f"so rank {rank} cannot finish {purpose}"
             )
         absent = [each for each in range(self._size) if each not in meeting.offers]

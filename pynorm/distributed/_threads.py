@@ -117,7 +117,6 @@ class GpuThreadCommunicator(ThreadCommunicator):
     def _exchange_on_device(self, layer: Layer, message: DeviceMessage) -> None:
         _nccl.expect_device(self, self._clique.devices[self.rank], message)
         nccl = self._clique.ranks[self.rank]
-        nccl.check()
         # The ranks agree here on the host, so frames need no more room than the layer does.
         frames = cuda_module().Frames(message, layer.header(), message.values, nccl.alarm)
         with self._rendezvous.meet(self.rank, layer.key, (layer, None), layer) as offers:
@@ -127,4 +126,5 @@ class GpuThreadCommunicator(ThreadCommunicator):
             except BaseException as error:
                 # The others have queued theirs, which must not meet this rank's next.
                 nccl.abort(f"rank {self.rank} failed in {layer}: {error!r}")
+                self._rendezvous.leave(self.rank)
                 raise
