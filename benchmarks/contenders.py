@@ -50,19 +50,18 @@ def _floor_library() -> Any:
         return ctypes.CDLL(str(built))
 
 
+def at_the_floor(kind: str, *operands: np.ndarray, streaming: bool) -> Callable[[], None]:
+    """A function that copies or adds the bits of the first operands into the last."""
+    addresses = [array.ctypes.data_as(ctypes.c_void_p) for array in operands]
+    options = ctypes.c_int64(operands[0].nbytes), ctypes.c_bool(streaming), pynorm.get_num_threads()
+    return functools.partial(getattr(_floor_library(), f"floor_{kind}"), *addresses, *options)
+
+
 def floor(work: Workload, arrays: Arrays, dy: np.ndarray, streaming: bool) -> Modes:
     """A copy of x, and of the residual; for a step, also dx = x + dy."""
-    library = _floor_library()
     inputs = [arrays[name] for name in ("x", "residual") if name in arrays]
-    outputs = [aligned(dy) for _ in range(len(inputs) + 1)]
-
-    def bound(function: Any, *operands: np.ndarray) -> Callable[[], None]:
-        addresses = [array.ctypes.data_as(ctypes.c_void_p) for array in operands]
-        size, threads = ctypes.c_int64(work.nbytes), pynorm.get_num_threads()
-        return functools.partial(function, *addresses, size, ctypes.c_bool(streaming), threads)
-
-    copies = [bound(library.floor_copy, *pair) for pair in zip(inputs, outputs, strict=False)]
-    step = [*copies, bound(library.floor_add, arrays["x"], dy, outputs[-1])]
+    copies = [at_the_floor("copy", each, aligned(each), streaming=streaming) for each in inputs]
+    step = [*copies, at_the_floor("add", arrays["x"], dy, aligned(dy), streaming=streaming)]
     return {"fwd": lambda: [call() for call in copies], "step": lambda: [call() for call in step]}
 
 

@@ -37,7 +37,11 @@ class Job : public OptionalSteps {
     Tile tile = tiling_.tile(band, segment);
     if (p_.residual.data) add_residual(task, band, segment, tile);
     tile.x = source(task, band, segment);
-    if (!prefetches_bands_ && !p_.residual.data) tile.x.ahead = lookahead(tile, tile.x);
+    if (!prefetches_bands_) {
+      tile.x.ahead = lookahead(tile, tile.x);
+    } else if (p_.residual.data) {
+      tile.x.ahead = to_next(p_.residual, tile.x, band, segment);
+    }
     const double eps = p_.scaling.clamped ? p_.scaling.eps * p_.scaling.eps : p_.scaling.eps;
     tile.negligible = eps / (p_.scaling.factor * static_cast<double>(p_.shape.reduced));
     const PartialSums sums = sums_of(task, part);
@@ -64,11 +68,8 @@ class Job : public OptionalSteps {
     const Span segment = applied_[part];
     Tile tile = tiling_.tile(band, segment);
     tile.x = source(task, band, segment);
-    if (!prefetches_bands_) {
-      tile.x.ahead = lookahead(tile, tile.x);
-    } else if (!p_.residual.data) {
-      tile.x.ahead = tiling_.to_next(p_.x, band);
-    }
+    tile.x.ahead =
+        prefetches_bands_ ? to_next(p_.x, tile.x, band, segment) : lookahead(tile, tile.x);
     tile.out = tiling_.operand(p_.y, band, segment);
     tile.streaming = streams_y_;
     tile.weight = weight_.segment(segment, task.thread);
@@ -84,6 +85,15 @@ class Job : public OptionalSteps {
   PartialSums sums_of(const Task& task, int64_t part) const {
     double* first = task.slot + (1 + 2 * part) * tiling_.bands.length;
     return {first, first + tiling_.bands.length, static_cast<double>(tiling_.segments[part].count)};
+  }
+
+  // The distance at which reading `from` prefetches the next band of `array`, if they are alike.
+  int64_t to_next(const FeatureOperand& array, const Operand& from, const FeatureTiling::Band& band,
+                  Span segment) const {
+    const Operand here = tiling_.operand(array, band, segment);
+    if (here.row_stride != from.row_stride) return 0;
+    return reinterpret_cast<intptr_t>(here.data) - reinterpret_cast<intptr_t>(from.data) +
+           tiling_.to_next(array, band);
   }
 
   int64_t totals_stride() const { return ceil_div(tiling_.band_bytes, kCacheLine) * kCacheLine; }
