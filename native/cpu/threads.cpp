@@ -7,6 +7,7 @@
 #include <climits>
 #include <cstdlib>
 #include <fstream>
+#include <vector>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -85,15 +86,28 @@ int threads_for(int64_t bytes) {
   return static_cast<int>(std::min<int64_t>(get_num_threads(), bytes / kBytesPerThread));
 }
 
-void parallel_ranges([[maybe_unused]] int threads, int64_t tasks, RangeBody body,
-                     const void* state) {
+void parallel_ranges([[maybe_unused]] int threads, int64_t tasks, [[maybe_unused]] bool backwards,
+                     RangeBody body, const void* state) {
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1) {
+    struct alignas(64) Run {
+      std::atomic<int> chunks_taken{0};
+    };
+    constexpr int kMostChunks = 16, kMostRunsVisited = 8;
+    std::vector<Run> runs(threads);
     // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(get_num_threads())
     {
       const int thread = omp_get_thread_num(), team = std::min(omp_get_num_threads(), threads);
-      if (thread < team) body(state, thread, tasks * thread / team, tasks * (thread + 1) / team);
+      for (int visit = 0; thread < team && visit < std::min(team, kMostRunsVisited); ++visit) {
+        const int owner = (thread + visit) % team;
+        const int64_t first = tasks * owner / team, count = tasks * (owner + 1) / team - first;
+        const int64_t chunks = std::min<int64_t>(count, kMostChunks);
+        for (int64_t taken; (taken = runs[owner].chunks_taken++) < chunks;) {
+          const int64_t chunk = backwards ? chunks - 1 - taken : taken;
+          body(state, thread, first + count * chunk / chunks, first + count * (chunk + 1) / chunks);
+        }
+      }
       publish_stores();
     }
     return;
