@@ -141,7 +141,7 @@ class Job : public OptionalSteps {
 }  // namespace
 
 void solve(const FeatureBackward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem, wants_parameters(problem) ? 8 : 1);
+  const FeatureTiling tiling(problem, wants_parameters(problem) ? 16 : 1);
   Work work{tiling.units, tiling.units, tiling.bytes};
   if (wants_parameters(problem)) {
     const int64_t affordable = GradientPartials::affordable_blocks(

@@ -22,7 +22,7 @@ class FeatureTiling {
     bytes = shape_.outer * shape_.inner * statistic_bytes;
     if (shape_.rows) {  // large enough to repay a kernel call, small enough to prefetch
       const int64_t rows =
-          std::max(32 * kKiB / statistic_bytes,
+          std::max(64 * kKiB / statistic_bytes,
                    std::clamp(256 * kKiB / statistic_bytes, int64_t{1}, least_rows));
       bands = Split::into(shape_.inner, std::min(rows, kMaxStatistics), 16);
       segments = Split::into(shape_.reduced, kMaxSegment, 64);
