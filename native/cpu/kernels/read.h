@@ -22,7 +22,7 @@ auto read_row(const Operand& operand, int64_t depth, int64_t row) {
   return [start = row_start(operand, depth, row), dtype = operand.dtype, ahead = operand.ahead](
              int64_t i, auto lanes) {
     const char* address = start + i * size_of(Format::dtype(dtype));
-    if constexpr (prefetches) prefetch(address, ahead);
+    if (prefetches) prefetch(address, ahead);
     return Format::read(address, dtype, lanes);
   };
 }
