@@ -67,7 +67,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--filter", default="", metavar="REGEX", help="run the cases whose names match")
     add("--peers", nargs="*", choices=list(PACKAGES), default=list(PACKAGES))
     add("--threads", type=int, help="run everyone on this many cores (default: all)")
-    add("--rounds", type=int, default=5, help="turns that each contender takes")
+    add("--rounds", type=int, default=7, help="turns that each contender takes")
     add("--default-allocator", action="store_true", help="time page faults too")
     add("--json", type=Path, metavar="FILE", help="write the results")
     add("--chart", type=Path, metavar="FILE", help="draw the results, as .png or .svg")

@@ -77,8 +77,8 @@ class Patches {
     const int64_t edges =
         offset_in_line(out_.data) | out_.depth_stride | out_.row_stride | width_ * size_;
     streams_ = tile.streaming && edges % kCacheLine == 0;
-    buffers_ = tile.streaming && !streams_ &&
-               (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= 8 * kCacheLine;
+    buffers_ =
+        tile.streaming && !streams_ && (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= kShortRow;
   }
 
   // The next patch, once the last has been stored; false after the end.
@@ -100,6 +100,8 @@ class Patches {
   }
 
  private:
+  static constexpr int64_t kShortRow = 8 * kCacheLine;
+
   // Short rows go through the buffer. A long one needs it only for its head and its tail.
   void cut_at_lines(Patch& patch) {
     const int64_t bytes = (patch.right - patch.left) * size_;
@@ -110,7 +112,7 @@ class Patches {
       prefetch(patch.to, next_run + (rows_adjoin_ ? rows_ : 1) * bytes - 1);
     }
     patch.bottom = patch.top + 1;
-    if (bytes <= LineBuffer::kMaxAppend) {
+    if (bytes <= kShortRow) {
       if (rows_adjoin_ && patch.left == 0) {
         patch.bottom = smaller(rows_, patch.top + LineBuffer::kMaxAppend / bytes);
       }
