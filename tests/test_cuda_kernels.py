@@ -113,7 +113,8 @@ def test_the_cases_reach_every_kernel(emulated):
         for launches in launches_of(emulated, case)
         for launch in launches
     }
-    across_ranks = {name for name in kernels if name.startswith("merge_rank")}
+    # test_sync_batch_norm.py and test_nccl.py launch these.
+    across_ranks = {name for name in kernels if name.startswith("merge_rank") or "_frame" in name}
     assert reached == kernels - across_ranks - {"probe_kernel"}
 
 
