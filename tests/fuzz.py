@@ -3,6 +3,8 @@
 python tests/fuzz.py [CALLS] [SEED]
 """
 
+import collections
+import copy
 import math
 import random
 import sys
@@ -10,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 from backends import Backend
-from cases import random_case, verify
+from cases import random_case, run, verify
 
 import pynorm
+from pynorm import _accuracy
 
 JUNK = [
     None,
@@ -51,8 +54,30 @@ def is_refused(rng, operator, arguments):
     return False
 
 
+def is_ill_conditioned(backend, operator, arguments, dy, dtotal):
+    """Whether only y misses, by being far smaller than x̂ * weight all over the array.
+
+    The bias has cancelled it, or SiLU's tail shrunk it. It must meet the bound of its terms.
+    """
+    results = run(backend, operator, arguments, dy, dtotal)
+    found = _accuracy.judge(operator, arguments, dy, dtotal, results)
+    if {name for name, (error, bound) in found.items() if not error <= bound} != {"y"}:
+        return False
+
+    def exact(**changes):
+        copies = {name: copy.copy(value) for name, value in (arguments | changes).items()}
+        y = getattr(pynorm.reference, operator)(**copies)
+        return y[0] if "residual" in arguments else y
+
+    plain = exact(**{name: None for name in ("bias", "activation") if name in arguments})
+    terms, y = float(np.abs(plain).max()), exact()
+    return (
+        np.abs(y).max() < terms / 4 and _accuracy.error(results["y"], y, terms) <= found["y"].bound
+    )
+
+
 def fuzz(calls, seed):
-    rng, refused, memory = random.Random(seed), 0, []
+    rng, counts, memory = random.Random(seed), collections.Counter(), []
     backends = [Backend(isa) for isa in pynorm.info()["available_isas"]]
     for call in range(calls):
         case = random_case(rng, most_values=rng.choice([50] * 30 + [2000] * 30 + [100_000]))
@@ -61,19 +86,22 @@ def fuzz(calls, seed):
         with rng.choice(backends).active() as backend:
             try:
                 verify(backend, operator, arguments, dy, dtotal)
-                refused += is_refused(rng, operator, arguments)
-            except Exception:
-                print(f"on {backend.name}: {case!r}")
-                raise
+                counts["right"] += 1
+            except AssertionError:
+                if not is_ill_conditioned(backend, operator, arguments, dy, dtotal):
+                    print(f"wrong on {backend.name}: {case!r}", flush=True)
+                    counts["wrong"] += 1
+                else:
+                    counts["ill-conditioned"] += 1
+            counts["spoilt and refused"] += is_refused(rng, operator, arguments)
         if (call + 1) % max(calls // 10, 1) == 0:
             memory.append(round(resident_mib()))
     pynorm.set_num_threads(None)
-    return refused, memory
+    return counts, memory
 
 
 if __name__ == "__main__":
     count, first_seed = (*map(int, sys.argv[1:]), *(100_000, 0)[len(sys.argv) - 1 :])
-    errors, sizes = fuzz(count, first_seed)
-    print(
-        f"{count} valid calls right; {errors} of as many spoilt ones refused; MiB in use: {sizes}"
-    )
+    outcomes, sizes = fuzz(count, first_seed)
+    print(f"{dict(outcomes)}; MiB in use along the way: {sizes}")
+    sys.exit(outcomes["wrong"] > 0)

@@ -16,5 +16,6 @@ def test_any_call_is_within_bounds(backend, case):
 
 
 def test_spoilt_calls_are_refused_cleanly():
-    refused, _ = fuzz(500, seed=0)
-    assert refused > 300
+    counts, _ = fuzz(500, seed=0)
+    assert counts["right"] == 500
+    assert counts["spoilt and refused"] > 300

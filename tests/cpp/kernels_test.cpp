@@ -10,7 +10,6 @@ namespace {
 using pynorm::Activation;
 using pynorm::DType;
 using pynorm::Operator;
-using Exact = std::vector<long double>;
 
 // x has shape (outer, length, inner). Axis 1 is the normalized one, or that of the channels.
 struct Case {
@@ -36,9 +35,11 @@ int64_t statistic_of(const Case& c, int64_t i) {
 }
 
 // max|result - exact| over the largest of |exact| and `divisor`, as a share of its bound.
-double miss(const Guarded& result, const Exact& exact, long double divisor, bool is_gradient) {
+template <class Real>
+double miss(const Guarded& result, const std::vector<Real>& exact, double least_divisor,
+            bool is_gradient) {
   constexpr double bounds[][2] = {{2e-6, 1e-5}, {1e-13, 1e-12}, {6e-4, 1e-3}, {4.5e-3, 8e-3}};
-  long double worst = 0;
+  Real worst = 0, divisor = least_divisor;
   for (int64_t i = 0; i < result.count; ++i) {
     if (std::isnan(result[i])) return INFINITY;
     worst = std::max(worst, std::abs(result[i] - exact[i]));
@@ -49,7 +50,10 @@ double miss(const Guarded& result, const Exact& exact, long double divisor, bool
                     : worst / divisor / bounds[static_cast<int>(result.array.dtype)][is_gradient];
 }
 
+// The formulas are worked in Real.
+template <class Real>
 double worst_miss(const Case& c, Guard guard) {
+  using Exact = std::vector<Real>;
   const std::vector<int64_t> length{c.shape[1]};
   Guarded x(c.shape, c.dtype, guard), y(c.shape, c.dtype, guard), dx(c.shape, c.dtype, guard);
   Guarded total(c.shape, c.dtype, guard), dy(c.shape, c.other_dtype, guard);
@@ -97,13 +101,13 @@ double worst_miss(const Case& c, Guard guard) {
     standard[i] = normalized[i] - sum[s] / n;
     squares[s] += standard[i] * standard[i];
   });
-  long double largest_term = 0;
+  Real largest_term = 0;
   for_each([&](int64_t i, int64_t s, int64_t p) {
     standard[i] *= inverse_deviation(s);
-    long double z = standard[i] * weight[p] + bias[p], slope = 1;
-    if (c.activation == Activation::relu) slope = y[i] > 0, z = std::max(z, 0.0L);
+    Real z = standard[i] * weight[p] + bias[p], slope = 1;
+    if (c.activation == Activation::relu) slope = y[i] > 0, z = std::max(z, Real{0});
     if (c.activation == Activation::silu) {
-      const long double sigmoid = 1 / (1 + std::exp(-z));
+      const Real sigmoid = 1 / (1 + std::exp(-z));
       slope = sigmoid * (1 + z * (1 - sigmoid)), z *= sigmoid;
     }
     exact_y[i] = z;
@@ -120,7 +124,7 @@ double worst_miss(const Case& c, Guard guard) {
   });
 
   // Terms of a parameter's gradient are about 1 in size, and dy is at most 2.
-  const long double terms = std::max(2.0, x.count / weight.count / 200.0);
+  const Real terms = std::max(2.0, x.count / weight.count / 200.0);
   return std::max({miss(y, exact_y, 0, false), miss(dx, exact_dx, largest_term, true),
                    c.residual ? miss(total, exact_total, 0, false) : 0,
                    weighted ? miss(dweight, exact_dweight, terms, true) : 0,
@@ -186,7 +190,8 @@ int main() {
     std::printf("%s\n", isa.c_str());
     pynorm::set_isa(isa);
     for (const Case& c : all_cases()) {
-      const double share = std::max(worst_miss(c, Guard::before), worst_miss(c, Guard::after));
+      const auto run = c.dtype == DType::float64 ? worst_miss<long double> : worst_miss<double>;
+      const double share = std::max(run(c, Guard::before), run(c, Guard::after));
       ++(share <= 1 ? passed : failed);
       if (share <= 1) continue;
       std::printf(
