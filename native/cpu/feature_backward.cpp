@@ -1,7 +1,6 @@
 // Layer, RMS and L2 norm, backward.
 #include "drivers.h"
 #include "feature_tiling.h"
-#include "partial_sums.h"
 #include "schedule.h"
 
 namespace pynorm::cpu {
@@ -28,7 +27,7 @@ class Job : public OptionalSteps {
         streams_(should_stream(tiling.bytes, 3) && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
     reduce_parts = p_.dx.data ? tiling.segments.pieces : 0;
     apply_parts = applied_.pieces;
-    slot_size = (1 + 2 * reduce_parts) * tiling.bands.length;
+    slot_size = tiling.slot_size(reduce_parts);
   }
 
   void reduce(const Task& task, int64_t part) const {
@@ -37,7 +36,7 @@ class Job : public OptionalSteps {
     Tile tile = tile_of(band, segment);
     if (!prefetches_bands_) look_ahead(tile);
     tile.weight = weight_.segment(segment, task.thread);
-    const PartialSums sums = sums_of(task, part);
+    const PartialSums sums = tiling_.sums_in(task.slot, part);
     tile.first = sums.first;
     tile.second = sums.second;
     run(kGradientSums, tile);
@@ -46,9 +45,9 @@ class Job : public OptionalSteps {
   void merge(const Task& task) const {
     if (!p_.dx.data) return;
     const auto band = tiling_.band(task.unit);
-    PartialSums total = sums_of(task, 0);
+    PartialSums total = tiling_.sums_in(task.slot, 0);
     for (int64_t part = 1; part < reduce_parts; ++part) {
-      absorb(kGradientSums, total, sums_of(task, part), band.inner.count);
+      absorb(kGradientSums, total, tiling_.sums_in(task.slot, part), band.inner.count);
     }
     const Scaling scaling = p_.scaling;
     const double* rstd = p_.rstd + band.first_statistic;
@@ -77,7 +76,7 @@ class Job : public OptionalSteps {
     tile.streaming = streams_;
     tile.accumulate = p_.accumulate_dx;
     tile.weight = weight_.segment(segment, task.thread);
-    const PartialSums merged = sums_of(task, 0);
+    const PartialSums merged = tiling_.sums_in(task.slot, 0);
     tile.gain = task.slot;
     tile.m1 = merged.first;
     tile.m2 = merged.second;
@@ -93,11 +92,6 @@ class Job : public OptionalSteps {
   int64_t reduce_parts, apply_parts, slot_size;
 
  private:
-  PartialSums sums_of(const Task& task, int64_t part) const {
-    double* first = task.slot + (1 + 2 * part) * tiling_.bands.length;
-    return {first, first + tiling_.bands.length, 0};
-  }
-
   Tile tile_of(const FeatureTiling::Band& band, Span segment) const {
     static_assert(kMaxStatistics <= kMaxSegment);
     Tile tile = tiling_.tile(band, segment);

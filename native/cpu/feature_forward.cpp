@@ -1,7 +1,6 @@
 // Layer, RMS and L2 norm, forward.
 #include "drivers.h"
 #include "feature_tiling.h"
-#include "partial_sums.h"
 #include "schedule.h"
 
 namespace pynorm::cpu {
@@ -20,7 +19,7 @@ class Job : public OptionalSteps {
         prefetches_bands_(schedule.fused && tiling.band_bytes <= kPrefetchedUnitBytes) {
     reduce_parts = tiling.segments.pieces;
     apply_parts = applied_.pieces;
-    slot_size = (1 + 2 * reduce_parts) * tiling.bands.length;
+    slot_size = tiling.slot_size(reduce_parts);
     const bool is_large = should_stream(tiling.bytes, p_.total.data ? 4 : 2);
     auto is_read = [&](const FeatureOperand& out) {
       return out.data == p_.x.data || out.data == p_.residual.data;
@@ -44,7 +43,7 @@ class Job : public OptionalSteps {
     }
     const double eps = p_.scaling.clamped ? p_.scaling.eps * p_.scaling.eps : p_.scaling.eps;
     tile.negligible = eps / (p_.scaling.factor * static_cast<double>(p_.shape.reduced));
-    const PartialSums sums = sums_of(task, part);
+    const PartialSums sums = tiling_.sums_in(task.slot, part);
     tile.first = sums.first;
     tile.second = sums.second;
     run(kMoments, tile);
@@ -53,10 +52,11 @@ class Job : public OptionalSteps {
   void merge(const Task& task) const {
     const auto band = tiling_.band(task.unit);
     const int64_t count = band.inner.count;
-    PartialSums total = sums_of(task, 0);
+    PartialSums total = tiling_.sums_in(task.slot, 0);
     for (int64_t part = 1; part < reduce_parts; ++part) {
       // Without a mean, m2 is a plain sum.
-      absorb(p_.scaling.centred ? kMoments : kGradientSums, total, sums_of(task, part), count);
+      absorb(p_.scaling.centred ? kMoments : kGradientSums, total, tiling_.sums_in(task.slot, part),
+             count);
     }
     kernels().rstd(p_.scaling, total.second, task.slot, count);
     if (p_.mean) std::copy_n(total.first, count, p_.mean + band.first_statistic);
@@ -74,7 +74,7 @@ class Job : public OptionalSteps {
     tile.streaming = streams_y_;
     tile.weight = weight_.segment(segment, task.thread);
     tile.bias = bias_.segment(segment, task.thread);
-    tile.mean = sums_of(task, 0).first;
+    tile.mean = tiling_.sums_in(task.slot, 0).first;
     tile.rstd = task.slot;
     run(kNormalize, tile);
   }
@@ -82,11 +82,6 @@ class Job : public OptionalSteps {
   int64_t reduce_parts, apply_parts, slot_size;
 
  private:
-  PartialSums sums_of(const Task& task, int64_t part) const {
-    double* first = task.slot + (1 + 2 * part) * tiling_.bands.length;
-    return {first, first + tiling_.bands.length, static_cast<double>(tiling_.segments[part].count)};
-  }
-
   // The distance at which reading `from` prefetches the next band of `array`, if they are alike.
   int64_t to_next(const FeatureOperand& array, const Operand& from, const FeatureTiling::Band& band,
                   Span segment) const {

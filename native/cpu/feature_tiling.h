@@ -4,6 +4,7 @@
 
 #include "caching.h"
 #include "parameters.h"
+#include "partial_sums.h"
 
 namespace pynorm::cpu {
 
@@ -73,6 +74,13 @@ class FeatureTiling {
     return size_of(array.dtype) * (wraps
                                        ? array.outer_stride - band.inner.begin * array.inner_stride
                                        : band.inner.count * array.inner_stride);
+  }
+
+  // A band's slot holds one value per statistic for the job, then the sums of each segment.
+  int64_t slot_size(int64_t parts) const { return (1 + 2 * parts) * bands.length; }
+  PartialSums sums_in(double* slot, int64_t part) const {
+    double* first = slot + slot_size(part);
+    return {first, first + bands.length, static_cast<double>(segments[part].count)};
   }
 
   Split bands, segments;
