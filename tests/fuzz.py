@@ -83,7 +83,8 @@ def fuzz(calls, seed):
         case = random_case(rng, most_values=rng.choice([50] * 30 + [2000] * 30 + [100_000]))
         operator, arguments, dy, dtotal = case.build()
         pynorm.set_num_threads(rng.randint(1, 3))
-        with rng.choice(backends).active() as backend:
+        # Not drawn, or the cases would depend on how many instruction sets the machine has.
+        with backends[call % len(backends)].active() as backend:
             try:
                 verify(backend, operator, arguments, dy, dtotal)
                 counts["right"] += 1
