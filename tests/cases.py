@@ -73,6 +73,7 @@ VALUES = {
     "pm_1e30": lambda rng, shape: 1e30 * _signs(rng, shape),
     "pm_3e38": lambda rng, shape: 3e38 * _signs(rng, shape),
     "pm_1e-30": lambda rng, shape: 1e-30 * _signs(rng, shape),
+    "some_far": lambda rng, shape: rng.normal(size=shape) + 1e4 * (rng.random(shape[-1]) < 0.01),
     "some_huge": lambda rng, shape: rng.normal(size=shape) * 1e25 ** (rng.random(shape) < 0.002),
 }
 

@@ -112,6 +112,8 @@ REGIME_CASES = [
     Case("add_rms_norm", (20000, 5), options={"axis": 0}),
     Case("add_layer_norm", (3000, 9, 3), options={"axis": 1}),
     Case("layer_norm", (50, 700, 2), "bfloat16", options={"axis": 1}),
+    Case("layer_norm", (300, 14, 11), layout="cut_all", options={"axis": 1}),
+    Case("l2_normalize", (900, 3, 44), "float16", options={"axis": 1}),
     Case("layer_norm", (30, 20, 8, 16), layout="cut_all"),
     Case("group_norm", (1, 4, 200, 201), options={"num_groups": 1}),
     Case("group_norm", (1, 4, 200, 201), layout="channels_last", options={"num_groups": 1}),
@@ -171,6 +173,13 @@ HARD_CASES = [
         for case in every_kernel((2, 40, 6, 11), dtype, values="pm_1e-30")
     ),
     Case("batch_norm", (1, 2, 1024, 1024), layout="channels_last", values="uniform_100"),
+    # A few statistics among many need a second pass, or float64.
+    *(
+        Case("layer_norm", shape, values=values, options={"axis": 1})
+        for shape in [(2, 40, 995), (9, 13, 300), (200, 5, 7)]
+        for values in ("some_far", "some_huge")
+    ),
+    Case("batch_norm", (100, 995), values="some_far"),
     Case("instance_norm", (2, 65, 5, 3), layout="channels_last"),
     Case("instance_norm", (1, 2, 2, 2), other_layout="channels_last"),
     Case("layer_norm", (65537, 4)),

@@ -7,15 +7,17 @@ from cases import Case, verify
 import pynorm
 from pynorm import _accuracy
 
+# The arrays of a call pass 24 MiB together, which is large whatever the machine's cache.
 STREAMED = [
-    Case("layer_norm", (550, 4096)),
-    Case("layer_norm", (560, 4001)),
-    Case("add_layer_norm", (23000, 99), "float16"),
-    Case("add_rms_norm", (3, 150, 2501), options={"axis": 1}),
-    Case("l2_normalize", (2, 300001), "float64"),
-    Case("group_norm", (13, 10, 17001), "bfloat16", options={"num_groups": 5}),
-    Case("batch_norm", (60, 400, 7, 7)),
-    Case("batch_norm", (400001, 3)),
+    Case("layer_norm", (780, 4096)),
+    Case("layer_norm", (800, 4001)),
+    Case("add_layer_norm", (43000, 99), "float16"),
+    Case("add_rms_norm", (6, 150, 2501), options={"axis": 1}),
+    Case("add_layer_norm", (2100, 8, 129), options={"axis": 1}),
+    Case("l2_normalize", (2, 800001), "float64"),
+    Case("group_norm", (38, 10, 17001), "bfloat16", options={"num_groups": 5}),
+    Case("batch_norm", (162, 400, 7, 7)),
+    Case("batch_norm", (1050001, 3)),
 ]
 
 

@@ -1,5 +1,5 @@
 target_sources(pynorm PRIVATE
-  backend.cpp channel_backward.cpp channel_forward.cpp channel_tiling.cpp copy.cpp
+  backend.cpp caching.cpp channel_backward.cpp channel_forward.cpp channel_tiling.cpp copy.cpp
   feature_backward.cpp feature_forward.cpp isa.cpp parameters.cpp threads.cpp tile.cpp)
 
 find_package(Threads REQUIRED)

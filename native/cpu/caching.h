@@ -1,4 +1,4 @@
-// How the kernels treat the caches.
+// How the passes of one call treat the caches.
 #pragma once
 
 #include "split.h"
@@ -6,20 +6,36 @@
 
 namespace pynorm::cpu {
 
-// Whether to write past the cache. When `arrays` of this size would not stay in it anyway, that
-// spares reading each line of the output before it is overwritten. The last level's reported size
-// is no guide, as other cores and tenants share it.
-inline bool should_stream(int64_t bytes, int arrays) {
-  return bytes * arrays > 8 * kMiB && bytes * arrays > get_num_threads() * 2 * kMiB;
+// How much of the last-level cache a call may count on.
+int64_t usable_cache_bytes();
+
+struct Caching {
+  // `bytes` counts every full-size array, and `unit_bytes` what is read of them for one unit.
+  Caching(int64_t bytes, int64_t unit_bytes, bool fused)
+      : is_large(bytes > usable_cache_bytes() && bytes > get_num_threads() * 2 * kMiB),
+        holds_unit(fused && unit_bytes <= 512 * kKiB),
+        prefetches_units(is_large && holds_unit) {}
+
+  // The arrays come from memory. Results are written past the cache, which spares reading each of
+  // their lines before it is overwritten.
+  bool is_large;
+  // The passes after the first find a unit in the core's own cache.
+  bool holds_unit;
+  // The last pass brings in the next unit. That costs more than it gains from a nearer cache.
+  bool prefetches_units;
+};
+
+// How far ahead to prefetch an operand that comes in as its tile is walked.
+inline int64_t lookahead(const Tile& tile, const Operand& operand) {
+  if (tile.across) return std::max(kRowsInFlight, 2 * kKiB / (tile.width * 4)) * operand.row_stride;
+  return tile.depth > 1 ? operand.depth_stride : 2 * kKiB;
 }
 
-// A unit this small is prefetched whole, while the one before it is written.
-constexpr int64_t kPrefetchedUnitBytes = 512 * kKiB;
-
-// How far ahead to prefetch in a larger one, which comes from memory as its tiles are walked.
-inline int64_t lookahead(const Tile& tile, const Operand& operand) {
-  if (tile.across) return kRowsInFlight * operand.row_stride;
-  return tile.depth > 1 ? operand.depth_stride : 2 * kKiB;
+// Likewise for the output, which is always walked row by row.
+inline int64_t write_lookahead(const Tile& tile) {
+  if (tile.streaming) return 0;
+  if (tile.across) return ceil_div(2 * kKiB, tile.width * 4) * tile.out.row_stride;
+  return lookahead(tile, tile.out);
 }
 
 }  // namespace pynorm::cpu

@@ -14,6 +14,8 @@ bool needs_partials(const ChannelBackward& p) {
   return (p.dweight.data || p.dbias.data) && p.shape.samples > 1;
 }
 
+bool reduces(const ChannelBackward& p) { return !p.frozen || p.dweight.data || p.dbias.data; }
+
 class Job : public ChannelJob {
  public:
   Job(const ChannelBackward& problem, const ChannelUnits& units, const Work& work,
@@ -23,8 +25,8 @@ class Job : public ChannelJob {
         reduced_(shape_.outer, units.most_channels, shape_.inner, shape_.channels * shape_.inner,
                  p_.x.dtype),
         partials_(needs_partials(p_) * work.blocks, shape_.channels, true, workspace),
-        reduces_(!p_.frozen || p_.dweight.data || p_.dbias.data),
-        streams_(should_stream(units.bytes, 3) && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
+        reduces_(reduces(p_)),
+        streams_(caching_.is_large && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
     reduce_parts = reduces_ ? reduced_.parts() : 0;
     apply_parts = p_.dx.data ? applied_.parts() : 0;
     slot_size = kColumnCount * units.most_channels + reduced_.sums_size();
@@ -40,7 +42,7 @@ class Job : public ChannelJob {
   void reduce(const Task& task, int64_t part) const {
     const auto unit = units_[task.unit];
     reduced_.run_box(kGradientSums, tile_of(task, unit, false), part, unit.channels.count,
-                     from_memory_, column(task, kColumnCount));
+                     !caching_.prefetches_units, column(task, kColumnCount));
   }
 
   void merge(const Task& task) const {
@@ -74,7 +76,8 @@ class Job : public ChannelJob {
     tile.streaming = streams_;
     tile.accumulate = p_.accumulate_dx;
     tile.frozen = p_.frozen;
-    applied_.run_box(kInputGradient, tile, part, unit.channels.count, from_memory_ || !reduces_);
+    applied_.run_box(kInputGradient, tile, part, unit.channels.count,
+                     !caching_.holds_unit || !reduces_);
   }
 
   void finish() const {
@@ -145,7 +148,7 @@ class Job : public ChannelJob {
 }  // namespace
 
 void solve(const ChannelBackward& problem, Workspace& workspace) {
-  const ChannelUnits units(problem);
+  const ChannelUnits units(problem, reduces(problem));
   Work work{units.count, units.count, units.bytes, problem.exchange != nullptr};
   if (needs_partials(problem)) {
     work.blocks =

@@ -16,7 +16,7 @@ class Job : public ChannelJob {
         // A group's channels are neighbours, so the reduction sees each group as one channel.
         reduced_(shape_.outer, units.most_groups, shape_.group_size() * shape_.inner,
                  shape_.channels * shape_.inner, p_.x.dtype),
-        streams_(should_stream(units.bytes, 2) && p_.y.data != p_.x.data) {
+        streams_(caching_.is_large && p_.y.data != p_.x.data) {
     reduce_parts = p_.frozen ? 0 : reduced_.parts();
     apply_parts = applied_.parts();
     slot_size = kGain * units.most_channels + reduced_.sums_size();
@@ -27,7 +27,8 @@ class Job : public ChannelJob {
     Tile tile;
     tile.x = operand(p_.x, task, unit);
     tile.negligible = p_.eps;
-    reduced_.run_box(kMoments, tile, part, unit.groups.count, from_memory_, sums(task));
+    reduced_.run_box(kMoments, tile, part, unit.groups.count, !caching_.prefetches_units,
+                     sums(task));
   }
 
   void merge(const Task& task) const {
@@ -58,7 +59,8 @@ class Job : public ChannelJob {
     tile.x = operand(p_.x, task, unit, true);
     tile.out = operand(p_.y, task, unit);
     tile.streaming = streams_;
-    applied_.run_box(kNormalize, tile, part, unit.channels.count, from_memory_ || p_.frozen);
+    applied_.run_box(kNormalize, tile, part, unit.channels.count,
+                     !caching_.holds_unit || p_.frozen);
   }
 
  private:
@@ -103,7 +105,7 @@ class Job : public ChannelJob {
 }  // namespace
 
 void solve(const ChannelForward& problem, Workspace& workspace) {
-  const ChannelUnits units(problem);
+  const ChannelUnits units(problem, !problem.frozen);
   const Schedule schedule({units.count, units.count, units.bytes, problem.exchange != nullptr});
   schedule.run(Job(problem, units, schedule, workspace), workspace);
 }

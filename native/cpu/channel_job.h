@@ -21,7 +21,7 @@ class ChannelJob : public OptionalSteps {
         units_(units),
         applied_(shape_.outer, units.most_channels, shape_.inner, shape_.channels * shape_.inner,
                  problem.x.dtype, schedule.least_apply_parts()),
-        from_memory_(!schedule.fused || arrays_read * units.unit_bytes > kPrefetchedUnitBytes),
+        caching_((arrays_read + 1) * units.bytes, arrays_read * units.unit_bytes, schedule.fused),
         problem_(problem),
         context_(workspace.context) {
     if (problem.exchange) {
@@ -52,7 +52,7 @@ class ChannelJob : public OptionalSteps {
                   bool prefetch_next = false) const {
     const int64_t size = size_of(array.dtype);
     Operand result{static_cast<char*>(array.data) + unit.offset * size, array.dtype};
-    if (prefetch_next && task.unit + 1 < units_.count) {
+    if (prefetch_next && caching_.prefetches_units && task.unit + 1 < units_.count) {
       result.ahead = (units_[task.unit + 1].offset - unit.offset) * size;
     }
     return result;
@@ -95,7 +95,7 @@ class ChannelJob : public OptionalSteps {
   const ChannelShape& shape_;
   const ChannelUnits& units_;
   BoxGrid applied_;
-  bool from_memory_;
+  Caching caching_;
 
  private:
   int64_t message_size() const { return 1 + 2 * shape_.channels; }

@@ -20,16 +20,21 @@ int64_t rows_to_fold(const Tile& tile) {
   return fold;
 }
 
+void look_ahead(Tile& tile, bool inputs_too) {
+  tile.out.ahead = write_lookahead(tile);
+  if (!inputs_too) return;
+  tile.x.ahead = lookahead(tile, tile.x);
+  tile.dy.ahead = lookahead(tile, tile.dy);
+}
+
 // Runs a step across a tile whose statistics each own `inner` neighbouring columns. The kernel
 // sees every column of every folded row as a statistic of its own.
 void run_on_lanes(Step step, Tile tile, int64_t inner, bool from_memory) {
   const int64_t fold = rows_to_fold(tile), width = tile.width, channels = width / inner;
   tile.rows /= fold;
   tile.width *= fold;
-  for (Operand* operand : {&tile.x, &tile.dy, &tile.out}) {
-    operand->row_stride *= fold;
-    if (from_memory) operand->ahead = lookahead(tile, *operand);
-  }
+  for (Operand* operand : {&tile.x, &tile.dy, &tile.out}) operand->row_stride *= fold;
+  look_ahead(tile, from_memory);
   if (fold == 1 && inner == 1) return run(step, tile);
 
   alignas(kCacheLine) double lanes[std::size(kStatisticInputs)][kMaxStatistics];
@@ -62,12 +67,15 @@ void run_on_lanes(Step step, Tile tile, int64_t inner, bool from_memory) {
 
 }  // namespace
 
-ChannelUnits::ChannelUnits(const ChannelProblem& problem) : shape_(problem.shape) {
+ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_(problem.shape) {
   const int64_t run = shape_.group_size() * shape_.inner * size_of(problem.x.dtype);
-  // Channels first, a unit is one run that may span samples. Otherwise it is as
-  // narrow as can be while each of its runs in memory is still about a page.
-  groups_ = shape_.outer == 1 ? Split::into(shape_.samples * shape_.groups, 64 * kKiB / run, 16)
-                              : Split::into(shape_.groups, 4 * kKiB / run, 16);
+  // Channels first, a unit is one run that may span samples. Otherwise it is as narrow as can be
+  // while it repays a kernel call and each of its runs in memory is still about a page.
+  constexpr int64_t kUnit = 64 * kKiB;
+  const int64_t length =
+      reduces ? std::max(4 * kKiB, kUnit / std::max<int64_t>(shape_.outer, 1)) : kUnit;
+  groups_ =
+      Split::to_share(shape_.groups * (shape_.outer == 1 ? shape_.samples : 1), length / run, 16);
   count = groups_.pieces * (shape_.outer == 1 ? 1 : shape_.samples);
   most_groups = groups_.length;
   most_channels = most_groups * shape_.group_size();
@@ -143,7 +151,6 @@ void BoxGrid::run_box(Step step, Tile tile, int64_t part, int64_t channels, bool
     operand->data += (outer.begin * outer_stride_ + first * inners_.total + inner.begin) * size;
     operand->depth_stride = tile.depth > 1 ? outer_stride_ * size : 0;
     operand->row_stride = (across_ ? outer_stride_ : inners_.total) * size;
-    if (from_memory) operand->ahead = lookahead(tile, *operand);
   }
   for (auto member : kStatisticInputs) {
     if (tile.*member) tile.*member += first;
@@ -153,7 +160,9 @@ void BoxGrid::run_box(Step step, Tile tile, int64_t part, int64_t channels, bool
     tile.first = results.first + first;
     tile.second = results.second + first;
   }
-  across_ ? run_on_lanes(step, tile, inner.count, from_memory) : run(step, tile);
+  if (across_) return run_on_lanes(step, tile, inner.count, from_memory);
+  look_ahead(tile, from_memory);
+  run(step, tile);
 }
 
 PartialSums BoxGrid::merged(Step step, double* sums, int64_t channels) const {

@@ -13,7 +13,8 @@ class ChannelUnits {
     int64_t offset;         // of its first element
   };
 
-  explicit ChannelUnits(const ChannelProblem& problem);
+  // Without `reduces` there is one pass, and nothing to keep in cache for a second.
+  ChannelUnits(const ChannelProblem& problem, bool reduces);
   Unit operator[](int64_t unit) const;
 
   int64_t count, most_groups, most_channels, unit_bytes, bytes;

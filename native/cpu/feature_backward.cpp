@@ -8,6 +8,12 @@ namespace {
 
 bool wants_parameters(const FeatureBackward& p) { return p.dweight.data || p.dbias.data; }
 
+// Whether the pass that writes dx also sums the parameters' gradients, which spares them a pass of
+// their own. It limits the rows of a band, and narrow ones could not afford that.
+bool sums_with_dx(const FeatureBackward& p) {
+  return wants_parameters(p) && p.dx.data && p.shape.rows && p.shape.reduced >= 64;
+}
+
 // A slot holds a band's gain, then its two sums for each segment; the first become m1 and m2.
 //
 // Where x has too few rows to afford partial sums as long as a row, the schedule takes each segment
@@ -23,8 +29,14 @@ class Job : public OptionalSteps {
         by_segment_(work.all_at_once),
         partials_(by_segment_ ? schedule.threads : wants_parameters(p_) * work.blocks,
                   by_segment_ ? applied_.length : p_.shape.reduced, p_.scaling.centred, workspace),
-        prefetches_bands_(schedule.fused && 2 * tiling.band_bytes <= kPrefetchedUnitBytes),
-        streams_(should_stream(tiling.bytes, 3) && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
+        caching_(3 * tiling.bytes, 2 * tiling.band_bytes, schedule.fused),
+        streams_(caching_.is_large && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
+    if (sums_with_dx(p_)) {
+      recent_by_thread_ = schedule.fused || by_segment_;
+      recent_stride_ = ceil_div(by_segment_ ? applied_.length : p_.shape.reduced, 16) * 16;
+      recent_ = workspace.take<float>((recent_by_thread_ ? schedule.threads : work.blocks) * 2 *
+                                      recent_stride_);
+    }
     reduce_parts = p_.dx.data ? tiling.segments.pieces : 0;
     apply_parts = applied_.pieces;
     slot_size = tiling.slot_size(reduce_parts);
@@ -34,7 +46,7 @@ class Job : public OptionalSteps {
     const auto band = tiling_.band(task.unit);
     const Span segment = tiling_.segments[part];
     Tile tile = tile_of(band, segment);
-    if (!prefetches_bands_) look_ahead(tile);
+    if (!caching_.prefetches_units) look_ahead(tile);
     tile.weight = weight_.segment(segment, task.thread);
     const PartialSums sums = tiling_.sums_in(task.slot, part);
     tile.first = sums.first;
@@ -47,11 +59,11 @@ class Job : public OptionalSteps {
     const auto band = tiling_.band(task.unit);
     PartialSums total = tiling_.sums_in(task.slot, 0);
     for (int64_t part = 1; part < reduce_parts; ++part) {
-      absorb(kGradientSums, total, tiling_.sums_in(task.slot, part), band.inner.count);
+      absorb(kGradientSums, total, tiling_.sums_in(task.slot, part), band.statistics());
     }
     const Scaling scaling = p_.scaling;
     const double* rstd = p_.rstd + band.first_statistic;
-    for (int64_t i = 0; i < band.inner.count; ++i) {
+    for (int64_t i = 0; i < band.statistics(); ++i) {
       task.slot[i] = scaling.dx_gain(rstd[i]);
       total.first[i] = scaling.m1(total.first[i]);
       total.second[i] = scaling.m2(total.second[i], rstd[i]);
@@ -62,25 +74,15 @@ class Job : public OptionalSteps {
     const auto band = tiling_.band(task.unit);
     const Span segment = applied_[part];
     Tile tile = tile_of(band, segment);
-    if (!prefetches_bands_) look_ahead(tile);
-    if (wants_parameters(p_)) sum_parameters(task, segment, tile);  // first: dx may overwrite dy
-    if (!p_.dx.data) return;
-
-    if (prefetches_bands_) {
-      tile.x.ahead = tiling_.to_next(p_.x, band);
-      tile.dy.ahead = tiling_.to_next(p_.dy, band);
+    if (!caching_.holds_unit || !p_.dx.data) look_ahead(tile);
+    if (wants_parameters(p_)) open_parameter_sums(task, segment, tile);
+    if (wants_parameters(p_) && !recent_) {  // first: dx may overwrite dy
+      run(kParameterSums, tile);
+      tile.dweight = tile.dbias = nullptr;
     }
-    tile.addend = tiling_.operand(p_.dtotal, band, segment);
-    tile.addend.ahead = lookahead(tile, tile.addend);
-    tile.out = tiling_.operand(p_.dx, band, segment);
-    tile.streaming = streams_;
-    tile.accumulate = p_.accumulate_dx;
-    tile.weight = weight_.segment(segment, task.thread);
-    const PartialSums merged = tiling_.sums_in(task.slot, 0);
-    tile.gain = task.slot;
-    tile.m1 = merged.first;
-    tile.m2 = merged.second;
-    run(kInputGradient, tile);
+    if (p_.dx.data) write_dx(task, band, segment, tile);
+    if (recent_) empty_recent_sums(task, tile);
+    if (by_segment_ && task.is_last) write_parameters(task.thread, segment);
   }
 
   void finish() const {
@@ -108,14 +110,46 @@ class Job : public OptionalSteps {
     tile.dy.ahead = lookahead(tile, tile.dy);
   }
 
-  void sum_parameters(const Task& task, Span segment, Tile tile) const {
+  void write_dx(const Task& task, const FeatureTiling::Band& band, Span segment, Tile& tile) const {
+    if (caching_.prefetches_units) {
+      tile.x.ahead = tiling_.to_next(p_.x, band);
+      tile.dy.ahead = tiling_.to_next(p_.dy, band);
+    }
+    tile.addend = tiling_.operand(p_.dtotal, band, segment);
+    tile.addend.ahead = lookahead(tile, tile.addend);
+    tile.out = tiling_.operand(p_.dx, band, segment);
+    tile.streaming = streams_;
+    tile.out.ahead = write_lookahead(tile);
+    tile.accumulate = p_.accumulate_dx;
+    tile.weight = weight_.segment(segment, task.thread);
+    const PartialSums merged = tiling_.sums_in(task.slot, 0);
+    tile.gain = task.slot;
+    tile.m1 = merged.first;
+    tile.m2 = merged.second;
+    run(kInputGradient, tile);
+  }
+
+  void open_parameter_sums(const Task& task, Span segment, Tile& tile) const {
     const int64_t block = by_segment_ ? task.thread : task.block;
     const int64_t offset = by_segment_ ? 0 : segment.begin;
     if (task.is_first) partials_.clear(block, {offset, segment.count});
     tile.dweight = partials_.dweight(block) + offset;
     if (p_.scaling.centred) tile.dbias = partials_.dbias(block) + offset;
-    run(kParameterSums, tile);
-    if (by_segment_ && task.is_last) write_parameters(block, segment);
+    if (!recent_) return;
+    tile.recent_dweight =
+        recent_ + (recent_by_thread_ ? task.thread : task.block) * 2 * recent_stride_ + offset;
+    tile.recent_dbias = tile.recent_dweight + recent_stride_;
+    if (!task.is_first) return;
+    std::fill_n(tile.recent_dweight, segment.count, 0.0f);
+    if (p_.scaling.centred) std::fill_n(tile.recent_dbias, segment.count, 0.0f);
+  }
+
+  // At the same rows whatever the threads, since that decides how the sums are rounded.
+  void empty_recent_sums(const Task& task, const Tile& tile) const {
+    if (p_.x.dtype == DType::float64) return;
+    if (!task.is_last && (task.unit + 1) % (kMostRecentRows / tiling_.bands.length) != 0) return;
+    kernels().empty_into(tile.recent_dweight, tile.dweight, tile.width);
+    if (tile.dbias) kernels().empty_into(tile.recent_dbias, tile.dbias, tile.width);
   }
 
   void write_parameters(int64_t block, Span span) const {
@@ -129,14 +163,19 @@ class Job : public OptionalSteps {
   FeatureParameter weight_;
   bool by_segment_;
   GradientPartials partials_;
-  bool prefetches_bands_, streams_;
+  Caching caching_;
+  bool streams_;
+  // Float32 sums of the latest rows. A thread that takes a block from end to end reuses its own.
+  float* recent_ = nullptr;
+  int64_t recent_stride_ = 0;
+  bool recent_by_thread_ = false;
 };
 
 }  // namespace
 
 void solve(const FeatureBackward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem, wants_parameters(problem) ? 16 : 1);
-  Work work{tiling.units, tiling.units, tiling.bytes};
+  const FeatureTiling tiling(problem, sums_with_dx(problem) ? kMostRecentRows : kMaxStatistics);
+  Work work{tiling.units, tiling.units, tiling.effort};
   if (wants_parameters(problem)) {
     const int64_t affordable = GradientPartials::affordable_blocks(
         problem.shape.reduced, problem.scaling.centred, tiling.bytes);

@@ -16,16 +16,15 @@ class Job : public OptionalSteps {
         applied_(tiling.at_least(schedule.least_apply_parts())),
         weight_(p_.weight, p_.weight_offset, 1, p_, schedule.threads, workspace),
         bias_(p_.bias, 0, 0, p_, schedule.threads, workspace),
-        prefetches_bands_(schedule.fused && tiling.band_bytes <= kPrefetchedUnitBytes) {
+        caching_(tiling.bytes * (p_.total.data ? 4 : 2), tiling.band_bytes, schedule.fused) {
     reduce_parts = tiling.segments.pieces;
     apply_parts = applied_.pieces;
     slot_size = tiling.slot_size(reduce_parts);
-    const bool is_large = should_stream(tiling.bytes, p_.total.data ? 4 : 2);
     auto is_read = [&](const FeatureOperand& out) {
       return out.data == p_.x.data || out.data == p_.residual.data;
     };
-    streams_y_ = is_large && !is_read(p_.y);
-    if (p_.total.data && is_large && !is_read(p_.total) && prefetches_bands_) {
+    streams_y_ = caching_.is_large && !is_read(p_.y);
+    if (p_.total.data && !is_read(p_.total) && caching_.prefetches_units) {
       totals_ = workspace.take<char>(schedule.threads * totals_stride());
     }
   }
@@ -36,8 +35,8 @@ class Job : public OptionalSteps {
     Tile tile = tiling_.tile(band, segment);
     if (p_.residual.data) add_residual(task, band, segment, tile);
     tile.x = source(task, band, segment);
-    if (!prefetches_bands_) {
-      tile.x.ahead = lookahead(tile, tile.x);
+    if (!caching_.prefetches_units) {
+      if (!p_.residual.data) tile.x.ahead = lookahead(tile, tile.x);
     } else if (p_.residual.data) {
       tile.x.ahead = to_next(p_.residual, tile.x, band, segment);
     }
@@ -51,7 +50,7 @@ class Job : public OptionalSteps {
 
   void merge(const Task& task) const {
     const auto band = tiling_.band(task.unit);
-    const int64_t count = band.inner.count;
+    const int64_t count = band.statistics();
     PartialSums total = tiling_.sums_in(task.slot, 0);
     for (int64_t part = 1; part < reduce_parts; ++part) {
       // Without a mean, m2 is a plain sum.
@@ -68,10 +67,11 @@ class Job : public OptionalSteps {
     const Span segment = applied_[part];
     Tile tile = tiling_.tile(band, segment);
     tile.x = source(task, band, segment);
-    tile.x.ahead =
-        prefetches_bands_ ? to_next(p_.x, tile.x, band, segment) : lookahead(tile, tile.x);
+    if (caching_.prefetches_units) tile.x.ahead = to_next(p_.x, tile.x, band, segment);
+    if (!caching_.holds_unit) tile.x.ahead = lookahead(tile, tile.x);
     tile.out = tiling_.operand(p_.y, band, segment);
     tile.streaming = streams_y_;
+    tile.out.ahead = write_lookahead(tile);
     tile.weight = weight_.segment(segment, task.thread);
     tile.bias = bias_.segment(segment, task.thread);
     tile.mean = tiling_.sums_in(task.slot, 0).first;
@@ -86,7 +86,7 @@ class Job : public OptionalSteps {
   int64_t to_next(const FeatureOperand& array, const Operand& from, const FeatureTiling::Band& band,
                   Span segment) const {
     const Operand here = tiling_.operand(array, band, segment);
-    if (here.row_stride != from.row_stride) return 0;
+    if (here.row_stride != from.row_stride || here.depth_stride != from.depth_stride) return 0;
     return reinterpret_cast<intptr_t>(here.data) - reinterpret_cast<intptr_t>(from.data) +
            tiling_.to_next(array, band);
   }
@@ -96,7 +96,8 @@ class Job : public OptionalSteps {
   // What is normalized. A total that is streamed to memory is read back from the thread's copy.
   Operand source(const Task& task, const FeatureTiling::Band& band, Span segment) const {
     if (!totals_) return tiling_.operand(p_.total.data ? p_.total : p_.x, band, segment);
-    const FeatureOperand copy{totals_ + task.thread * totals_stride(), p_.x.dtype, 0,
+    const FeatureOperand copy{totals_ + task.thread * totals_stride(), p_.x.dtype,
+                              p_.shape.reduced * tiling_.bands.length,
                               p_.shape.rows ? p_.shape.reduced : 1,
                               p_.shape.rows ? 1 : tiling_.bands.length};
     return tiling_.operand(copy, {}, segment);
@@ -110,6 +111,7 @@ class Job : public OptionalSteps {
     tile.addend.ahead = lookahead(tile, tile.addend);
     tile.out = tiling_.operand(p_.total, band, segment);
     tile.streaming = totals_;
+    tile.out.ahead = write_lookahead(tile);
     if (totals_) tile.copy = source(task, band, segment);
     run(kAdd, tile);
   }
@@ -118,15 +120,16 @@ class Job : public OptionalSteps {
   const FeatureTiling& tiling_;
   Split applied_;
   FeatureParameter weight_, bias_;
-  bool prefetches_bands_, streams_y_;
+  Caching caching_;
+  bool streams_y_;
   char* totals_ = nullptr;
 };
 
 }  // namespace
 
 void solve(const FeatureForward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem, problem.weight.data ? 4 : 1);
-  const Schedule schedule({tiling.units, tiling.units, tiling.bytes});
+  const FeatureTiling tiling(problem);
+  const Schedule schedule({tiling.units, tiling.units, tiling.effort});
   schedule.run(Job(problem, tiling, schedule, workspace), workspace);
 }
 

@@ -16,7 +16,7 @@ namespace pynorm::cpu {
 struct Work {
   int64_t units;
   int64_t blocks;            // runs of units that add into the same sums, and so are taken in order
-  int64_t bytes;             // of x
+  int64_t effort;            // the bytes of a plain x that would take as long
   bool all_at_once = false;  // stage all units together, even on one thread
 };
 
@@ -30,7 +30,7 @@ struct Task {
 
 class Schedule {
  public:
-  explicit Schedule(Work work) : threads(threads_for(work.bytes)), work_(work) {
+  explicit Schedule(Work work) : threads(threads_for(work.effort)), work_(work) {
     // Fused unless more than a fifth of the threads' time would go idle.
     const int64_t turns = ceil_div(work.blocks, threads);
     fused = !work.all_at_once && 5 * work.blocks >= 4 * turns * threads;

@@ -25,6 +25,14 @@ struct Split {
     return {total, length, ceil_div(total, length)};
   }
 
+  // Likewise for pieces that threads share. A few come as a power of two, which leaves none over.
+  static Split to_share(int64_t total, int64_t most, int64_t grain) {
+    const Split split = into(total, most, grain);
+    if (split.pieces < 3 || split.pieces > 7) return split;
+    const int64_t length = ceil_div(total, split.pieces <= 4 ? 4 : 8);
+    return into(total, length < grain ? length : ceil_div(length, grain) * grain, grain);
+  }
+
   Span operator[](int64_t piece) const {
     return {piece * length, std::min(length, total - piece * length)};
   }

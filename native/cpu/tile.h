@@ -8,7 +8,8 @@ namespace pynorm::cpu {
 
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMaxStatistics = 1024;  // per tile
-constexpr int64_t kRowsInFlight = 16;     // of a sum down columns
+constexpr int64_t kRowsInFlight = 4;      // of a sum down columns
+constexpr int64_t kMostRecentRows = 64;   // added in float32 to the gradients of parameters
 
 // A full-size array from the tile's first element on. Distances are in bytes.
 struct Operand {
@@ -27,9 +28,10 @@ enum class Form {
 };
 
 // depth x rows x width values, contiguous along the width. Each row has a statistic, which spans
-// the depth; or, `across`, each column has one and the depth is 1.
+// the depth; or, `across`, each column has one at each depth.
 struct Tile {
-  int64_t statistics() const { return across ? width : rows; }
+  Tile() {}  // or GCC clears all of it first, which takes as long as a short row
+  int64_t statistics() const { return across ? depth * width : rows; }
 
   int64_t depth = 1, rows = 0, width = 0;
   bool across = false;
@@ -51,7 +53,10 @@ struct Tile {
   const double *gain = nullptr, *m1 = nullptr, *m2 = nullptr;
   double *first = nullptr, *second = nullptr;  // what a reduction finds
 
-  double *dbias = nullptr, *dweight = nullptr;  // parameter_sums adds to these
+  // kParameterSums adds to dbias and dweight. So does kInputGradient along the rows of a feature
+  // norm, if they are given; but in float32 it adds to the recent ones, which the driver empties.
+  double *dbias = nullptr, *dweight = nullptr;
+  float *recent_dbias = nullptr, *recent_dweight = nullptr;
 };
 
 inline constexpr const double* Tile::* kStatisticInputs[] = {
@@ -73,12 +78,14 @@ enum Step {
 using Kernel = bool (*)(const Tile& tile, int64_t* too_wide);
 
 struct StepKernels {
-  Kernel float32, float16, bfloat16, mixed, wide;
+  Kernel uniform[4];  // by dtype
+  Kernel mixed, wide;
 };
 
 struct Kernels {
   const StepKernels* steps[kStepCount];
   void (*convert)(Vector from, Vector to, int64_t count);
+  void (*empty_into)(float* recent, double* totals, int64_t count);
   void (*rstd)(Scaling scaling, const double* m2, double* rstd, int64_t count);
 };
 

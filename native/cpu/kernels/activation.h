@@ -1,59 +1,86 @@
 // The fused activations and their slopes.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/bundle.h"
 #include "cpu/tile.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 
-// The series of e^r from the term of degree `from` to that of `to`, divided by r^from.
-template <int from, int to, class V>
-V exponential_series(V r) {
-  constexpr Lane<V> coefficient = [] {
-    double factorial = 1;
-    for (int k = 2; k <= from; ++k) factorial *= k;
-    return static_cast<Lane<V>>(1 / factorial);
-  }();
-  if constexpr (from == to) {
-    return splat(coefficient);
+// The polynomials with the least relative error from e^-r for |r| <= ln(2) / 2: 9e-8 and 2e-16.
+template <class Real>
+struct Decay {
+  static constexpr float kTerms[] = {
+      1, -0.999999707f, 0.499991495f, -0.166676363f, 0.0418979332f, -8.29030653e-3f};
+};
+template <>
+struct Decay<double> {
+  static constexpr double kTerms[] = {1,
+                                      -1.0000000000000056,
+                                      0.4999999999999798,
+                                      -0.16666666666564628,
+                                      0.04166666666820291,
+                                      -0.008333333382944955,
+                                      0.0013888888529057512,
+                                      -0.00019841173084537224,
+                                      2.4801900280945013e-05,
+                                      -2.7639188275048597e-06,
+                                      2.749198581973762e-07};
+};
+
+template <class Real, size_t degree = 0, class V>
+auto decay(V r) {
+  constexpr Real term = Decay<Real>::kTerms[degree];
+  if constexpr (degree + 1 == sizeof Decay<Real>::kTerms / sizeof(Real)) {
+    return splat(term);
   } else {
-    return fma(exponential_series<from + 1, to>(r), r, splat(coefficient));
+    return fma(decay<Real, degree + 1>(r), r, splat(term));
   }
 }
 
-// 1 + e^t, as 1 + 2^k * e^r with |r| <= ln(2) / 2. The largest k gives an infinite 2^k.
-template <class V>
-V one_plus_exponential(V t) {
-  using Real = Lane<V>;
+// 1 + e^-z, as 1 + 2^k * e^-r with a whole k. The largest k gives an infinite 2^k.
+template <class Real, class V>
+V inverse_sigmoid(V z) {
   constexpr bool single = sizeof(Real) == 4;
   using Bits = Vec<std::conditional_t<single, uint32_t, uint64_t>>;
-  constexpr int kMantissaBits = single ? 23 : 52;
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
   constexpr Real kRounder = single ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
-  constexpr double kLn2 = 0.6931471805599453094, kLn2Head = 0x1.62e4p-1;
-  constexpr Real kLn2Tail = 1.4286068203094172321e-6;
+  constexpr double kLn2 = 0.6931471805599453094;
+  constexpr Real kLn2Head = 0x1.62e4p-1, kLn2Tail = 1.4286068203094172321e-6;
+  auto clamp = [](Vec<Real> v) {
+    return at_least(at_most(v, splat<Real>(50)), splat<Real>(single ? -89 : -710));
+  };
+  auto to_exponent = [](Vec<Real> v) {
+    return bits_as<Vec<Real>>(bits_as<Bits>(v) << (single ? 23 : 52));
+  };
 
-  t = at_most(at_least(t, splat<Real>(-50)), splat<Real>(single ? 89 : 710));
-  const V biased = fma(t, splat<Real>(1 / kLn2), splat(kRounder));
-  const V k = biased - kRounder;
-  const V r = fma(k, splat(-kLn2Tail), fma(k, splat<Real>(-kLn2Head), t));
-  const V power = bits_as<V>(bits_as<Bits>(biased) << kMantissaBits);
-  return fma(power, exponential_series<0, single ? 6 : 12>(r), splat<Real>(1));
+  z = partwise(clamp, z);
+  V biased = fma(z, splat<Real>(-1 / kLn2), splat(kRounder));
+  V k = biased - kRounder;
+  V r = fma(k, splat(kLn2Tail), fma(k, splat(kLn2Head), z));
+  return fma(partwise(to_exponent, biased), decay<Real>(r), splat<Real>(1));
 }
 
-template <Form form, class V>
+template <Form form, class Real, class V>
 V activate(V z) {
-  if constexpr (form == Form::channel_relu) return at_least(z, V{});
-  if constexpr (form == Form::channel_silu) return z / one_plus_exponential(-z);
-  return z;
+  if constexpr (form == Form::channel_relu) {
+    return partwise([](Vec<Real> v) { return at_least(v, Vec<Real>{}); }, z);
+  } else if constexpr (form == Form::channel_silu) {
+    return z / inverse_sigmoid<Real>(z);
+  } else {
+    return z;
+  }
 }
 
 // dy times the activation's slope at z.
-template <Form form, class V>
-V activation_gradient(V dy, V z, Lane<V> relu_threshold) {
-  if constexpr (form == Form::channel_relu) return z <= relu_threshold ? V{} : dy;
-  const V sigmoid = 1 / one_plus_exponential(-z);
-  return dy * fma(sigmoid * z, 1 - sigmoid, sigmoid);
+template <Form form, class Real, class V>
+V activation_gradient(V dy, V z, Real relu_threshold) {
+  if constexpr (form == Form::channel_relu) {
+    auto gate = [=](Vec<Real> g, Vec<Real> v) { return v <= relu_threshold ? Vec<Real>{} : g; };
+    return partwise(gate, dy, z);
+  } else {
+    V sigmoid = Real{1} / inverse_sigmoid<Real>(z);
+    return dy * fma(sigmoid * z, Real{1} - sigmoid, sigmoid);
+  }
 }
 
 }  // namespace pynorm::cpu::PYNORM_ISA

@@ -31,6 +31,12 @@ bool for_each_statistic(const Tile& tile, int64_t* too_wide, Check check) {
   return !any(found);
 }
 
+// The statistic that a row starts with. Across, each further column has the next.
+template <bool across>
+int64_t statistic_of(const Tile& tile, int64_t depth, int64_t row) {
+  return across ? depth * tile.width : row;
+}
+
 template <class Real, bool across>
 class PerStatistic {
  public:
@@ -47,7 +53,7 @@ class PerStatistic {
       return load<Doubles>(values_ + i, Full{});
     }
   }
-  auto row(int64_t index) const { return read_values<across>(values_, index); }
+  auto from(int64_t statistic) const { return read_values<across>(values_ + statistic, 0); }
 
  private:
   alignas(kCacheLine) Real values_[kMaxStatistics];
@@ -62,14 +68,14 @@ class Line {
     if constexpr (has_intercept) intercept_.set(i, intercept);
     return is_out_of_range(slope) | is_too_large(intercept);
   }
-  auto row(int64_t index) const {
+  auto from(int64_t statistic) const {
     if constexpr (has_intercept) {
-      return [slope = slope_.row(index), intercept = intercept_.row(index)](Vec<Real> d, int64_t i,
-                                                                            auto lanes) {
+      return [slope = slope_.from(statistic), intercept = intercept_.from(statistic)](
+                 auto d, int64_t i, auto lanes) {
         return fma(d, slope(i, lanes), intercept(i, lanes));
       };
     } else {
-      return [slope = slope_.row(index)](Vec<Real> d, int64_t i, auto lanes) {
+      return [slope = slope_.from(statistic)](auto d, int64_t i, auto lanes) {
         return d * slope(i, lanes);
       };
     }
@@ -122,12 +128,14 @@ struct Coefficients {
 
   // A function of (column, lanes) that reads d along one row of x.
   template <bool prefetches = true>
-  auto deviations(const Operand& x, int64_t depth, int64_t row) const {
+  auto deviations(const Tile& tile, int64_t depth, int64_t row) const {
     if constexpr (centred) {
-      return [x = read_row<Format, prefetches>(x, depth, row), centre = centre.row(row)](
-                 int64_t i, auto lanes) { return x(i, lanes) - centre(i, lanes); };
+      return [x = read_row<Format, prefetches>(tile.x, depth, row),
+              centre = centre.from(statistic_of<across>(tile, depth, row))](int64_t i, auto lanes) {
+        return x(i, lanes) - centre(i, lanes);
+      };
     } else {
-      return read_row<Format, prefetches>(x, depth, row);
+      return read_row<Format, prefetches>(tile.x, depth, row);
     }
   }
 

@@ -34,8 +34,11 @@ bool by_form(const Tile& tile, int64_t* too_wide) {
 // Steps that read x alone have no mixed kernel.
 template <class Step, bool mixes>
 constexpr StepKernels kernels_of() {
-  StepKernels result{by_form<Step, Uniform<DType::float32>>, by_form<Step, Uniform<DType::float16>>,
-                     by_form<Step, Uniform<DType::bfloat16>>, nullptr, by_form<Step, Wide>};
+  StepKernels result{
+      {by_form<Step, Uniform<DType::float32>>, by_form<Step, Uniform<DType::float64>>,
+       by_form<Step, Uniform<DType::float16>>, by_form<Step, Uniform<DType::bfloat16>>},
+      nullptr,
+      by_form<Step, Wide>};
   if constexpr (mixes) result.mixed = by_form<Step, Mixed>;
   return result;
 }

@@ -16,13 +16,23 @@ inline void prefetch(const char* near, int64_t distance) {
                      2);
 }
 
+// Prefetches as much as `lanes` covers, `ahead` bytes on. Less than a line is left to the hardware.
+template <class Format, class Lanes>
+void prefetch_lines(const char* address, int64_t ahead, Lanes) {
+  constexpr int kBytes = vector_count(Lanes{}) * kLanes<typename Format::Real> *
+                         size_of(Format::dtype(DType::float32));
+  if (kBytes < kCacheLine || !ahead) return;
+#pragma GCC unroll 4
+  for (int line = 0; line < kBytes; line += kCacheLine) prefetch(address + line, ahead);
+}
+
 // A function of (column, lanes) that reads one row.
 template <class Format, bool prefetches = true>
 auto read_row(const Operand& operand, int64_t depth, int64_t row) {
   return [start = row_start(operand, depth, row), dtype = operand.dtype, ahead = operand.ahead](
              int64_t i, auto lanes) {
     const char* address = start + i * size_of(Format::dtype(dtype));
-    if (prefetches) prefetch(address, ahead);
+    if constexpr (prefetches) prefetch_lines<Format>(address, ahead, lanes);
     return Format::read(address, dtype, lanes);
   };
 }
@@ -40,8 +50,8 @@ auto read_values(const Real* values, int64_t row) {
 // A feature norm's weight or bias. The wide path also meets the float32 ones of narrower arrays.
 template <class Format, bool across>
 auto read_parameter(Vector parameter, int64_t row) {
-  if constexpr (std::is_same_v<typename Format::Real, float>) {
-    return read_values<!across>(static_cast<const float*>(parameter.data), row);
+  if constexpr (!std::is_same_v<Format, Wide>) {
+    return read_values<!across>(static_cast<const typename Format::Real*>(parameter.data), row);
   } else if constexpr (across) {
     const double value = parameter.dtype == DType::float64
                              ? static_cast<const double*>(parameter.data)[row]

@@ -4,25 +4,40 @@
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
 
-template <class Format>
-[[gnu::flatten]] void convert_through(Vector from, Vector to, int64_t count) {
+[[gnu::flatten]] void widen(Vector from, double* to, int64_t count) {
+  const char* source = static_cast<const char*>(from.data);
+  const int64_t size = size_of(from.dtype);
+  for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
+    for_each_half(load_floats(source + i * size, from.dtype, lanes), lanes,
+                  [&](int first, Doubles v, auto some) { store(to + i + first, v, some); });
+  });
+}
+
+[[gnu::flatten]] void convert_through_floats(Vector from, Vector to, int64_t count) {
   const char* source = static_cast<const char*>(from.data);
   char* target = static_cast<char*>(to.data);
   const int64_t source_size = size_of(from.dtype), target_size = size_of(to.dtype);
-  for_each_vector<typename Format::Real>(0, count, [&](int64_t i, auto lanes) {
-    Format::write(target + i * target_size, to.dtype,
-                  Format::read(source + i * source_size, from.dtype, lanes), lanes);
+  for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
+    Mixed::write(target + i * target_size, to.dtype,
+                 Mixed::read(source + i * source_size, from.dtype, lanes), lanes);
   });
 }
 
 void convert(Vector from, Vector to, int64_t count) {
   if (from.dtype == to.dtype) {
     memcpy(to.data, from.data, count * size_of(to.dtype));
-  } else if (from.dtype == DType::float64 || to.dtype == DType::float64) {
-    convert_through<Wide>(from, to, count);
+  } else if (to.dtype == DType::float64) {
+    widen(from, static_cast<double*>(to.data), count);
   } else {
-    convert_through<Mixed>(from, to, count);
+    convert_through_floats(from, to, count);
   }
+}
+
+void empty_into(float* recent, double* totals, int64_t count) {
+  for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
+    add_to(totals + i, load<Floats>(recent + i, lanes), lanes);
+    store(recent + i, Floats{}, lanes);
+  });
 }
 
 void find_rstd(Scaling scaling, const double* m2, double* rstd, int64_t count) {
@@ -34,6 +49,7 @@ void find_rstd(Scaling scaling, const double* m2, double* rstd, int64_t count) {
 extern constexpr Kernels table{
     {&add, &moments, &normalize, &gradient_sums, &parameter_sums, &input_gradient},
     convert,
+    empty_into,
     find_rstd};
 
 }  // namespace pynorm::cpu::PYNORM_ISA

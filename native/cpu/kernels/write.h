@@ -137,26 +137,37 @@ class Patches {
 // Writes tile.out. `row(depth, index)` gives a function of (column, lanes) with a row's values.
 template <class Format, class Rows>
 void write_rows(const Tile& tile, const Rows& row) {
-  using Real = typename Format::Real;
+  constexpr int kOne = kLanes<typename Format::Real>;
   const DType dtype = Format::dtype(tile.out.dtype);
+  auto is_written = [&](const Operand& input) { return input.data == tile.out.data; };
+  const bool in_place =
+      tile.accumulate || is_written(tile.x) || is_written(tile.dy) || is_written(tile.addend);
   Patches patches(tile);
   for (Patch next; patches.next(next);) {
     Patch patch = next;
     const int64_t width = patch.right - patch.left;
-    auto for_each_row = [&](auto for_each_column) {
-      for (int64_t r = patch.top; r < patch.bottom; ++r, patch.to += patch.stride) {
+    const int rest = static_cast<int>(width % kOne);
+    auto for_each_row = [&](auto write_row) {
+      char* to = patch.to;
+      for (int64_t r = patch.top; r < patch.bottom; ++r, to += patch.stride) {
         auto value = row(patch.depth, r);
-        for_each_column([&](int64_t i, auto lanes) {
-          Format::write(patch.to + i * size_of(dtype), dtype, value(patch.left + i, lanes), lanes,
-                        patch.streaming);
+        write_row([&](int64_t i, auto lanes, bool streaming = false) {
+          char* address = to + i * size_of(dtype);
+          prefetch_lines<Format>(address, tile.out.ahead, lanes);
+          Format::write(address, dtype, value(patch.left + i, lanes), lanes, streaming);
         });
       }
     };
-    if (width < kLanes<Real>) {  // a loop over one vector would cost more than the vector
-      for_each_row([&](auto body) { body(0, static_cast<int>(width)); });
-    } else {
-      for_each_row([&](auto body) { for_each_vector<Real>(0, width, body); });
+    // Writing some values twice is faster than writing part of a vector, if they come out the same.
+    const bool overlaps = rest && width > kOne && !in_place;
+    if (width >= kOne) {
+      for_each_row([&](auto write) {
+        for_each_whole<Format>(0, width,
+                               [&](int64_t i, auto lanes) { write(i, lanes, patch.streaming); });
+        if (overlaps) write(width - kOne, Overlapping{{}, rest});
+      });
     }
+    if (rest && !overlaps) for_each_row([&](auto write) { write(width - rest, rest); });
   }
 }
 

@@ -31,10 +31,22 @@ inline Floats from_bfloat16(Halves v) {
   return bits_as<Floats>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits_as<__m128i>(v)),
                                              bits_as<__m256i>(spread)));
 }
+// Splits sixteen words into their halves, so that rounding takes 16-bit lanes. NaNs must be quiet.
+inline Vec<uint16_t> to_bfloat16(Floats a, Floats b) {
+  const Vec<uint64_t> order{0x0d0c090805040100, 0x0f0e0b0a07060302, 0x0d0c090805040100,
+                            0x0f0e0b0a07060302};
+  const __m256i first = _mm256_shuffle_epi8(bits_as<__m256i>(a), bits_as<__m256i>(order));
+  const __m256i second = _mm256_shuffle_epi8(bits_as<__m256i>(b), bits_as<__m256i>(order));
+  const __m256i lower = _mm256_unpacklo_epi64(first, second);
+  const __m256i upper = _mm256_unpackhi_epi64(first, second);
+  const __m256i is_even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
+  const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(lower, is_even), 15);
+  // The minimum and the saturation keep the carry from wrapping a NaN around to zero.
+  const __m256i rounded = _mm256_adds_epi16(_mm256_min_epu16(upper, _mm256_set1_epi16(-2)), carry);
+  return bits_as<Vec<uint16_t>>(_mm256_permute4x64_epi64(rounded, 0b11011000));
+}
 inline Halves to_bfloat16(Floats v) {
-  const __m256i packed = _mm256_shuffle_epi8(bits_as<__m256i>(round_to_bfloat16(v)),
-                                             _mm256_set1_epi64x(0x0f0e0b0a07060302));
-  return bits_as<Halves>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
+  return bits_as<Halves>(_mm256_castsi256_si128(bits_as<__m256i>(to_bfloat16(v, v))));
 }
 
 template <class V>

@@ -49,6 +49,11 @@ inline Halves to_bfloat16(Floats v) {
   return bits_as<Halves>(
       _mm512_castsi512_si256(_mm512_permutexvar_epi16(bits_as<__m512i>(upper_halves), rounded)));
 }
+inline Vec<uint16_t> to_bfloat16(Floats a, Floats b) {
+  return bits_as<Vec<uint16_t>>(
+      _mm512_inserti64x4(_mm512_castsi256_si512(bits_as<__m256i>(to_bfloat16(a))),
+                         bits_as<__m256i>(to_bfloat16(b)), 1));
+}
 
 template <class V>
 V load_first(const void* from, int bytes) {

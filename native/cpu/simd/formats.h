@@ -1,16 +1,17 @@
 // Loads and stores between the four dtypes and the type that a kernel computes in.
 #pragma once
 
+#include "bundle.h"
 #include "formulas.h"
-#include "vector.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 
 template <class Lanes>
-Floats load_floats(const void* from, DType dtype, Lanes lanes) {
+auto load_floats(const void* from, DType dtype, Lanes lanes) {
   if (dtype == DType::float32) return load<Floats>(from, lanes);
-  const Halves halves = load<Halves>(from, lanes);
-  return dtype == DType::float16 ? from_float16(halves) : from_bfloat16(halves);
+  auto halves = load<Halves>(from, lanes);
+  return dtype == DType::float16 ? partwise([](Halves v) { return from_float16(v); }, halves)
+                                 : partwise([](Halves v) { return from_bfloat16(v); }, halves);
 }
 
 template <class Lanes>
@@ -19,26 +20,48 @@ void store_floats(void* to, DType dtype, Floats v, Lanes lanes, bool streaming) 
   store(to, dtype == DType::float16 ? to_float16(v) : to_bfloat16(v), lanes, streaming);
 }
 
-// A format is a kernel's view of memory: Real is what it computes in, and dtype() settles an
-// operand's dtype at compile time where it can. This one is for operands that all have one dtype.
+template <int count>
+void store_floats(void* to, DType dtype, Bundle<Floats, count> v, Several<count> lanes,
+                  bool streaming) {
+  if (dtype == DType::float32) return store(to, v, lanes, streaming);
+  if (dtype == DType::float16) {
+    return store(to, partwise([](Floats part) { return to_float16(part); }, v), lanes, streaming);
+  }
+  auto pair = [&](int k) { return to_bfloat16(v.parts[2 * k], v.parts[2 * k + 1]); };
+  store(to, bundle_of(Several<count / 2>{}, pair), Several<count / 2>{}, streaming);
+}
+
+// A format is a kernel's view of memory: Real is what it computes in, kBundle the vectors that it
+// takes at once, and dtype() settles an operand's dtype at compile time where it can. This one is
+// for operands that all have one dtype.
 template <DType stored>
 struct Uniform {
-  using Real = float;
+  using Real = std::conditional_t<stored == DType::float64, double, float>;
+  static constexpr int kBundle = 4;
   static constexpr DType dtype(DType) { return stored; }
 
   template <class Lanes>
-  static Floats read(const void* from, DType, Lanes lanes) {
-    return load_floats(from, stored, lanes);
+  static auto read(const void* from, DType, Lanes lanes) {
+    if constexpr (stored == DType::float64) {
+      return load<Doubles>(from, lanes);
+    } else {
+      return load_floats(from, stored, lanes);
+    }
   }
-  template <class Lanes>
-  static void write(void* to, DType, Floats v, Lanes lanes, bool streaming = false) {
-    store_floats(to, stored, v, lanes, streaming);
+  template <class V, class Lanes>
+  static void write(void* to, DType, V v, Lanes lanes, bool streaming = false) {
+    if constexpr (stored == DType::float64) {
+      store(to, v, lanes, streaming);
+    } else {
+      store_floats(to, stored, v, lanes, streaming);
+    }
   }
 };
 
 // Operands of different dtypes, with x and the result narrower than float64.
 struct Mixed {
   using Real = float;
+  static constexpr int kBundle = 1;
   static constexpr DType dtype(DType actual) { return actual; }
 
   template <class Lanes>
@@ -59,21 +82,72 @@ struct Mixed {
   }
 };
 
-// Float64 arithmetic on any dtype: for float64 arrays, and for values past float32's range.
+// Float64 arithmetic on any dtypes: for values past float32's range, and for mixes with float64.
 struct Wide {
   using Real = double;
+  static constexpr int kBundle = 1;
   static constexpr DType dtype(DType actual) { return actual; }
 
   template <class Lanes>
   static Doubles read(const void* from, DType dtype, Lanes lanes) {
-    if (__builtin_expect(dtype == DType::float64, 1)) return load<Doubles>(from, lanes);
-    return to_doubles(low_half(load_floats(from, dtype, lane_count<double>(lanes))));
+    if (dtype == DType::float64) return load<Doubles>(from, lanes);
+    return widen(from, dtype, lane_count<double>(lanes));
   }
   template <class Lanes>
   static void write(void* to, DType dtype, Doubles v, Lanes lanes, bool streaming = false) {
-    if (__builtin_expect(dtype == DType::float64, 1)) return store(to, v, lanes, streaming);
-    store_floats(to, dtype, to_floats(v, v), lane_count<double>(lanes), false);
+    if (dtype == DType::float64) return store(to, v, lanes, streaming);
+    narrow(to, dtype, v, lane_count<double>(lanes));
+  }
+
+ private:
+  [[gnu::noinline]] static Doubles widen(const void* from, DType dtype, int lanes) {
+    return to_doubles(low_half(load_floats(from, dtype, lanes)));
+  }
+  [[gnu::noinline]] static void narrow(void* to, DType dtype, Doubles v, int lanes) {
+    store_floats(to, dtype, to_floats(v, v), lanes, false);
   }
 };
+
+// Calls body(first lane, values, lanes) on a vector's values in float64.
+template <class Body>
+void for_each_half(Floats v, Full, Body body) {
+  body(0, to_doubles(low_half(v)), Full{});
+  body(kLanes<double>, to_doubles(high_half(v)), Full{});
+}
+
+template <class Body>
+void for_each_half(Floats v, int lanes, Body body) {
+  if (lanes <= kLanes<double>) return body(0, to_doubles(low_half(v)), lanes);
+  body(0, to_doubles(low_half(v)), Full{});
+  body(kLanes<double>, to_doubles(high_half(v)), lanes - kLanes<double>);
+}
+
+// Adds float32 or float64 sums into float64 ones.
+template <class Lanes>
+void add_to(double* totals, Doubles v, Lanes lanes) {
+  store(totals, load<Doubles>(totals, lanes) + v, lanes);
+}
+
+template <class Lanes>
+void add_to(double* totals, Floats v, Lanes lanes) {
+  for_each_half(v, lanes,
+                [&](int first, Doubles half, auto some) { add_to(totals + first, half, some); });
+}
+
+template <class V, int count>
+void add_to(double* totals, Bundle<V, count> v, Several<count>) {
+#pragma GCC unroll 4
+  for (int k = 0; k < count; ++k) add_to(totals + k * kLanes<Lane<V>>, v.parts[k], Full{});
+}
+
+// Calls body(column, lanes) on bundles while they last, and then on whole vectors.
+template <class Format, class Body>
+void for_each_whole(int64_t begin, int64_t end, Body body) {
+  constexpr int kOne = kLanes<typename Format::Real>, kAll = Format::kBundle * kOne;
+  if constexpr (Format::kBundle > 1) {
+    for (; begin <= end - kAll; begin += kAll) body(begin, Several<Format::kBundle>{});
+  }
+  for (; begin <= end - kOne; begin += kOne) body(begin, Full{});
+}
 
 }  // namespace pynorm::cpu::PYNORM_ISA

@@ -46,10 +46,4 @@ To bits_as(From from) {
   return to;
 }
 
-// Rounds to nearest even, leaving each bfloat16 in the upper half of its word.
-inline Words round_to_bfloat16(Floats v) {
-  const Words bits = bits_as<Words>(v);
-  return v == v ? bits + 0x7fff + ((bits >> 16) & 1) : ~Words{};
-}
-
 }  // namespace pynorm::cpu::PYNORM_ISA

@@ -28,7 +28,13 @@ inline Floats from_bfloat16(Halves v) {
   return bits_as<Floats>(__builtin_convertvector(v, Words) << 16);
 }
 inline Halves to_bfloat16(Floats v) {
-  return __builtin_convertvector(round_to_bfloat16(v) >> 16, Halves);
+  const Words bits = bits_as<Words>(v);
+  const Words rounded = v == v ? bits + 0x7fff + ((bits >> 16) & 1) : ~Words{};
+  return __builtin_convertvector(rounded >> 16, Halves);
+}
+inline Vec<uint16_t> to_bfloat16(Floats a, Floats b) {
+  return bits_as<Vec<uint16_t>>(
+      Vec<uint64_t>{bits_as<uint64_t>(to_bfloat16(a)), bits_as<uint64_t>(to_bfloat16(b))});
 }
 
 #if defined(__aarch64__)
@@ -50,7 +56,7 @@ constexpr uint32_t kExponentShift = (127 - 15) << 23;  // between the biases of 
 
 inline Floats from_float16(Halves v) {
   const Words bits = __builtin_convertvector(v, Words);
-  const Vec<int32_t> magnitude = bits_as<Vec<int32_t> >(bits & 0x7fff);
+  const Vec<int32_t> magnitude = bits_as<Vec<int32_t>>(bits & 0x7fff);
   const Words subnormal = bits_as<Words>(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
   const Words normal = ((bits & 0x7fff) << 13) + kExponentShift;
   const Words result = magnitude < 0x0400   ? subnormal

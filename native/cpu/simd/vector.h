@@ -13,8 +13,13 @@
 
 namespace pynorm::cpu::PYNORM_ISA {
 
-// A loop body takes a lane count: Full, or an int for the tail. So it is written once.
+// A loop body takes a lane count, so it is written once: Full, or an int for the first few lanes.
 struct Full {};
+
+// A row's last vector, moved back so that all its lanes are in the row. Only the last are `fresh`.
+struct Overlapping : Full {
+  int fresh;
+};
 
 template <class Real>
 constexpr int lane_count(Full) {
@@ -70,35 +75,53 @@ V zero_the_rest(V v, Full) {
   return v;
 }
 
+// All bits set in the first `lanes` lanes.
 template <class V>
-V zero_the_rest(V v, int lanes) {
-  V index{};
-  for (int i = 0; i < kLanes<Lane<V>>; ++i) index[i] = static_cast<Lane<V>>(i);
-  return index < static_cast<Lane<V>>(lanes) ? v : V{};
+Words first_lanes(int lanes) {
+  alignas(64) static constexpr int64_t kOnesThenZeros[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
+  const char* zeros = reinterpret_cast<const char*>(kOnesThenZeros + 8);
+  return load<Words>(zeros - lanes * sizeof(Lane<V>), Full{});
 }
 
-// The sums of neighbouring lanes of a, then those of b.
-template <class V, int... lane>
+template <class V>
+V zero_the_rest(V v, int lanes) {
+  return bits_as<V>(bits_as<Words>(v) & first_lanes<V>(lanes));
+}
+
+template <class V>
+V zero_the_rest(V v, Overlapping lanes) {
+  return bits_as<V>(bits_as<Words>(v) & ~first_lanes<V>(kLanes<Lane<V>> - lanes.fresh));
+}
+
+// Within each `span` of lanes: the sums of neighbouring runs of `run` lanes of a, then those of b.
+template <int run, int span, class V, int... lane>
 V add_pairs(V a, V b, std::integer_sequence<int, lane...>) {
+  constexpr auto left = [](int i) {
+    const int within = i % (span / 2);
+    return (i % span < span / 2 ? 0 : kLanes<Lane<V>>)+i / span * span + 2 * within - i % run;
+  };
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, 2 * lane...) +
-         __builtin_shufflevector(a, b, 2 * lane + 1 ...);
+  return __builtin_shufflevector(a, b, left(lane)...) +
+         __builtin_shufflevector(a, b, left(lane) + run...);
 #else
   using Index = decltype(a < b);
-  return __builtin_shuffle(a, b, Index{2 * lane...}) +
-         __builtin_shuffle(a, b, Index{2 * lane + 1 ...});
+  return __builtin_shuffle(a, b, Index{left(lane)...}) +
+         __builtin_shuffle(a, b, Index{left(lane) + run...});
 #endif
 }
 
 // Lane i of the result is the sum of the lanes of vectors[i], in the same order for every i. This
-// costs three operations per vector, where one sum at a time would cost two per halving.
+// costs three operations per vector, where one sum at a time would cost two per halving. Shuffles
+// within 16 bytes are the cheap ones, so they come first.
 template <class V, int count = kLanes<Lane<V>>>
 V sum_each(const V* vectors) {
   if constexpr (count == 1) {
     return *vectors;
   } else {
-    return add_pairs(sum_each<V, count / 2>(vectors), sum_each<V, count / 2>(vectors + count / 2),
-                     std::make_integer_sequence<int, kLanes<Lane<V>>>{});
+    constexpr int kAll = kLanes<Lane<V>>, kNear = 16 / sizeof(Lane<V>);
+    return add_pairs<(count > kNear ? kNear : 1), (count > kNear ? kAll : kNear)>(
+        sum_each<V, count / 2>(vectors), sum_each<V, count / 2>(vectors + count / 2),
+        std::make_integer_sequence<int, kAll>{});
   }
 }
 
