@@ -50,6 +50,9 @@ class Library:
     def check(self, name: str, array: Array, writing: bool) -> None:
         """Raises if the array cannot be used."""
 
+    def lacks_memory(self, array: Array) -> bool:
+        return False
+
     def share(self, array: Array, stream: int | None) -> object:
         """A DLPack capsule whose data `stream`, another library's, may use."""
         on_gpu = stream is not None and array.__dlpack_device__()[0] not in (1, 3)
@@ -105,6 +108,9 @@ class _Torch(Library):
             )
         if array.is_neg():
             raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+
+    def lacks_memory(self, array: Array) -> bool:
+        return array.data_ptr() == array.storage_offset() * array.itemsize
 
     def share(self, array: Array, stream: int | None) -> object:
         return super().share(array.detach(), stream)

@@ -21,6 +21,15 @@ cdef void _ask_for_huge_pages(const native.Array* dense) noexcept:
     )
 
 
+cdef bint _lacks_memory(object library, object array, const native.Array* view) except -1:
+    # A view of a freed storage has its offset for an address, so the library is asked if it is low.
+    return (
+        <uintptr_t>view.data >> 40 == 0
+        and native.element_count(view[0]) > 0
+        and library.lacks_memory(array)
+    )
+
+
 @cython.final
 @cython.no_gc
 cdef class _Call:
@@ -163,7 +172,11 @@ cdef class _Call:
             cause = str(error).partition("\n")[0]  # PyTorch appends a C++ stack trace
             raise TypeError(f"{name} must be a plain strided CPU or CUDA array: {cause}") from None
         self.expect_device(name, _device_of(name, tensor.device_type, tensor.device_id))
-        return _view_tensor(name, &tensor, view)
+        if not _view_tensor(name, &tensor, view):
+            return False
+        if _lacks_memory(library, array, view):
+            raise ValueError(f"{name} has elements but no memory; has its storage been freed?")
+        return True
 
     cdef object result(
         self, str name, object out, object model, const native.Array* like, native.Array* view

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pynorm._results import Accumulate, Array, Axis, Gradients, Stats
@@ -41,6 +41,14 @@ class Norm:
         from_output: bool = False,
     ) -> Gradients: ...
 
+class Record:
+    statistics: list[float]
+    def take_y(self) -> Any: ...
+    def options(self) -> tuple[Any, ...]: ...
+    def backward(
+        self, dy: Array, x: Array, weight: Array | None, bias: Array | None, needs: tuple[bool, ...]
+    ) -> Any: ...
+
 def layer(axis: Axis, eps: float) -> Norm: ...
 def rms(axis: Axis, eps: float, weight_offset: float) -> Norm: ...
 def l2(axis: Axis, eps: float, eps_mode: str) -> Norm: ...
@@ -54,13 +62,24 @@ def batch(
     momentum: float = 0.1,
     unbiased: bool = True,
 ) -> Norm: ...
-def infer_rows(
-    norm: Norm, x: Array, row_shape: Sequence[int], weight: Array | None, bias: Array | None
+def shortcut_rows(
+    norm: Norm,
+    x: Array,
+    row_shape: Sequence[int],
+    weight: Array | None,
+    bias: Array | None,
+    attach: Callable[..., Any],
+) -> Any: ...
+def shortcut_channels(
+    norm: Norm,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array | None,
+    running_var: Array | None,
+    attach: Callable[..., Any],
 ) -> Any: ...
 def shape_of(name: str, array: Array) -> tuple[int, ...]: ...
-def infer_channels(
-    norm: Norm, x: Array, weight: Array, bias: Array, running_mean: Array, running_var: Array
-) -> Any: ...
 def shares_memory(a: Array, b: Array) -> bool: ...
 def set_num_threads(n: int | None) -> None: ...
 def get_num_threads() -> int: ...

@@ -35,7 +35,7 @@ include "_numpy.pxi"
 include "_dlpack.pxi"
 include "_unaligned.pxi"
 include "_call.pxi"
-include "_inference.pxi"
+include "_shortcut.pxi"
 include "_exchange.pxi"
 
 cdef extern from *:
@@ -177,9 +177,7 @@ cdef Norm _channel_norm(native.Operator op, object channel_axis, object eps, obj
     result.norm.op = op
     result.norm.eps = _real("eps", eps)
     result.norm.channel_axis = _integer("channel_axis", channel_axis)
-    result.norm.activation = <native.Activation>_choice(
-        "activation", activation, (None, "relu", "silu")
-    )
+    result.norm.activation = <native.Activation>_choice("activation", activation, ACTIVATIONS)
     return result
 
 

@@ -1,5 +1,8 @@
 # Python values as the core's options. The core checks their ranges.
 
+cdef tuple ACTIVATIONS = (None, "relu", "silu")
+
+
 cdef double _real(str name, object value) except? -1:
     try:
         return value

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pynorm._core import Record
 from pynorm._results import Gradients, Stats
 from pynorm.torch import _formula
-from pynorm.torch._eager import is_plain_gradient, is_transformed, is_watched
+from pynorm.torch._eager import is_eager, is_plain_gradient, is_transformed, is_watched
 from pynorm.torch._norm import Norm
 
 
@@ -62,3 +63,33 @@ class Normalize(torch.autograd.Function):
         )
         backward = _formula.backward if needs_formula else Norm.backward
         return input_gradients(ctx, dy, dtotal, backward)
+
+
+class NormalizeDense(torch.autograd.Function):
+    """The node of a call that took the core's shortcut, and so has been computed already."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, record: Record
+    ) -> Any:
+        ctx.record = record
+        ctx.save_for_backward(x, weight, bias)
+        return record.take_y()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        record, needs = ctx.record, ctx.needs_input_grad
+        x, weight, bias = ctx.saved_tensors
+        if not torch.is_grad_enabled() and is_eager():
+            gradients = record.backward(dy, x, weight, bias, needs)
+            if gradients is not None:
+                return gradients
+        norm, stats = Norm(*record.options()), None
+        if not norm.training:
+            rstd, mean = x.new_tensor(record.statistics, dtype=torch.float64).view(2, x.shape[1])
+            stats = Stats(mean, rstd)
+        return *_formula.backward(norm, dy, None, x, weight, bias, stats, needs[:3]), None
+
+
+# Past the Python half of apply(), which serves only torch.func.
+attach = super(torch.autograd.Function, NormalizeDense).apply

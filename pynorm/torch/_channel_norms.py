@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pynorm import _core
 from pynorm._results import Activation
+from pynorm.torch._autograd import attach
 from pynorm.torch._conventions import autocast, channels_first_or_last
 from pynorm.torch._dispatch import is_eligible, run
-from pynorm.torch._eager import is_inference
+from pynorm.torch._eager import is_eager
 from pynorm.torch._formula import activate
 from pynorm.torch._norm import Norm
 
@@ -35,6 +36,11 @@ def group_norm(
     tensor([[0., 1., 1., 0.]])
     """
     check_activation(activation)
+    if is_eager() and type(num_groups) is int:
+        kernel = _core.group(num_groups, 1, eps, activation)
+        y = _core.shortcut_channels(kernel, input, weight, bias, None, None, attach)
+        if y is not None:
+            return y
     if is_eligible(input) and _are_per_channel(input, weight, bias) and input.numel() != num_groups:
         x = autocast("group_norm", channels_first_or_last(input))
         norm = Norm("group", eps, activation=activation, num_groups=num_groups)
@@ -67,9 +73,9 @@ def batch_norm(
     (tensor([[-1.0000,  1.0000]]), tensor([2.]))
     """
     check_activation(activation)
-    if not training and is_inference():
-        kernel = _core.batch(False, 1, eps, activation)
-        y = _core.infer_channels(kernel, input, weight, bias, running_mean, running_var)
+    if is_eager():
+        kernel = _core.batch(bool(training), 1, eps, activation, momentum if training else 0.0)
+        y = _core.shortcut_channels(kernel, input, weight, bias, running_mean, running_var, attach)
         if y is not None:
             return y
     if is_eligible(input) and _is_usual_batch(input, running_mean, running_var, training, eps):
@@ -144,7 +150,11 @@ def _is_usual_batch(
     """False where PyTorch is stricter than the kernels, so that it can raise its errors."""
     if x.dim() < 2 or (running_mean is None) != (running_var is None):
         return False
-    return eps > 0 and x.numel() != x.shape[1] if training else running_mean is not None
+    if training:
+        return eps > 0 and x.numel() != x.shape[1]
+    return all(
+        isinstance(each, Tensor) and not each.requires_grad for each in (running_mean, running_var)
+    )
 
 
 def _tracking_instance_norm(

@@ -31,4 +31,4 @@ def channels_first_or_last(x: Tensor) -> Tensor:
 
 
 def default_rms_eps(x: Tensor) -> float:
-    return torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    return 2.0**-52 if x.dtype == torch.float64 else 2.0**-23

@@ -1,7 +1,7 @@
 """Whether PyTorch is running eagerly, on tensors whose memory a kernel may simply read."""
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
     _has_storage,
@@ -32,9 +32,9 @@ def is_watched() -> bool:
     )
 
 
-def is_inference() -> bool:
-    """Whether nothing records, compiles, transforms or watches operations."""
-    return not (is_dynamo_compiling() or is_grad_enabled() or is_transformed() or is_watched())
+def is_eager() -> bool:
+    """Whether nothing compiles, transforms or watches operations."""
+    return not (is_dynamo_compiling() or is_transformed() or is_watched())
 
 
 def is_plain_gradient(gradient: Tensor | None) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pynorm import _core
 from pynorm._results import Axis
+from pynorm.torch._autograd import attach
 from pynorm.torch._conventions import (
     autocast,
     channels_first_or_last,
@@ -16,7 +17,7 @@ from pynorm.torch._conventions import (
     is_autocast_half,
 )
 from pynorm.torch._dispatch import is_eligible, run
-from pynorm.torch._eager import is_inference
+from pynorm.torch._eager import is_eager
 from pynorm.torch._formula import widened
 from pynorm.torch._norm import Norm
 
@@ -40,8 +41,8 @@ def layer_norm(
     tensor([[-1.,  1.],
             [ 1., -1.]])
     """
-    if axis is None and is_inference():
-        y = _core.infer_rows(_core.layer(-1, eps), input, normalized_shape, weight, bias)
+    if axis is None and is_eager():
+        y = _core.shortcut_rows(_core.layer(-1, eps), input, normalized_shape, weight, bias, attach)
         if y is not None:
             return y
     if is_eligible(input) and (axes := _axes(input, normalized_shape, axis)):
@@ -70,9 +71,10 @@ def rms_norm(
     >>> rms_norm(torch.tensor([1.0, 7.0]), [2], torch.tensor([0.0, 1.0]), weight_offset=1)
     tensor([0.2000, 2.8000])
     """
-    if axis is None and eps is not None and is_inference():
-        kernel = _core.rms(-1, eps, weight_offset)
-        if (y := _core.infer_rows(kernel, input, normalized_shape, weight, None)) is not None:
+    if axis is None and is_eager() and isinstance(input, Tensor):
+        kernel = _core.rms(-1, default_rms_eps(input) if eps is None else eps, weight_offset)
+        y = _core.shortcut_rows(kernel, input, normalized_shape, weight, None, attach)
+        if y is not None:
             return y
     if is_eligible(input) and (axes := _axes(input, normalized_shape, axis)):
         x = autocast("rms_norm", input if axis is not None else channels_first_or_last(input))

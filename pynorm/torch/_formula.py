@@ -80,7 +80,7 @@ def backward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    stats: Stats,
+    stats: Stats | None,
     needs: Sequence[bool],
 ) -> Gradients:
     """What `Norm.backward` gives, with a graph of its own if grad mode is on."""

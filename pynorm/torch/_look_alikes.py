@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from pynorm import _core
+from pynorm.torch._autograd import attach
 from pynorm.torch._conventions import is_autocast_half
 from pynorm.torch._dispatch import is_eligible, run
-from pynorm.torch._eager import PLAIN_TYPES, is_inference
+from pynorm.torch._eager import PLAIN_TYPES, is_eager
 from pynorm.torch._probe import RANKS, Recipe, stand_in
 
 
@@ -32,8 +33,8 @@ class LookAlike(nn.Module):
         if x.dtype != weight.dtype or x.dim() not in RANKS:
             return None
         norm = recipe.norm(self)
-        if is_inference():
-            y = _core.infer_rows(norm.kernel(), x, weight.shape, weight, bias)
+        if is_eager():
+            y = _core.shortcut_rows(norm.kernel(), x, weight.shape, weight, bias, attach)
             if y is not None:
                 return y
         if not is_eligible(x) or is_autocast_half(x):

@@ -83,6 +83,14 @@ def test_refused_calls_give_pytorchs_error(call, either_grad_mode):
     assert str(found.value) == str(theirs.value)
 
 
+@pytest.mark.parametrize("position", range(2))
+def test_a_gradient_for_frozen_statistics_is_refused_and_not_zero(position):
+    running = [ONES.clone(), ONES.clone()]
+    running[position].requires_grad_()
+    with pytest.raises(RuntimeError, match="not differentiable with respect to argument 'running"):
+        ours.batch_norm(X, *running)
+
+
 @every_call
 def test_meta_tensors(call, either_grad_mode):
     arguments = call.arguments(device="meta")

@@ -1,4 +1,5 @@
 import inspect
+import weakref
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pynorm.torch import functional as ours
 
-from .support import CALLS, assert_near, on_kernels, operators_run, value_and_gradients
+from .support import CALLS, assert_near, on_kernels, operators_run, unaligned, value_and_gradients
 
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 LAYOUTS = {
@@ -175,23 +176,66 @@ def test_several_axes_in_any_order():
     assert_close(ours.layer_norm(x, [3, 5], weight, axis=(-1, 1)), exact)
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"),
-    [("layer", "contiguous"), ("rms", "contiguous"), ("batch, frozen", "channels last")],
-)
-def test_inference_on_a_dense_tensor_takes_the_short_way(name, layout, monkeypatch):
-    call = CALLS[name]
-    x, weight, bias = call.arguments()
+@pytest.fixture
+def only_the_shortcut(monkeypatch):
     for module in "_feature_norms", "_channel_norms":
         monkeypatch.delattr(f"pynorm.torch.{module}.is_eligible")
+    monkeypatch.delattr("pynorm.torch._formula.backward")
+
+
+CHANNEL_CALLS = ["group", "group, silu", "batch", "batch, frozen", "batch, relu"]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [(name, "contiguous") for name in ["layer", "rms", *CHANNEL_CALLS]]
+    + [(name, "channels last") for name in CHANNEL_CALLS],
+)
+def test_dense_tensors_take_the_shortcut(name, layout, only_the_shortcut):
+    call = CALLS[name]
+    x, weight, bias = call.arguments()
+    arguments = [LAYOUTS[layout](x), weight, bias]
+    found, exact = (value_and_gradients(f, arguments) for f in (call.ours, call.theirs))
+    assert_close(found, exact)
     with torch.no_grad():
-        assert_close(call.ours(LAYOUTS[layout](x), weight, bias), call.theirs(x, weight, bias))
+        assert torch.equal(call.ours(*arguments), found[0])
 
 
-def test_eager_calls_go_around_the_dispatcher():
+@pytest.mark.parametrize("name", ["layer", "rms", *CHANNEL_CALLS])
+@pytest.mark.parametrize("position", range(4), ids=["x", "weight", "bias", "dy"])
+def test_tensors_at_odd_addresses(name, position):
+    call = CALLS[name]
+    tensors = [*call.arguments(), torch.randn(4, 6, 5, 6, dtype=torch.float64)]
+    tensors[position] = unaligned(tensors[position]).requires_grad_(position < 3)
+    *arguments, dy = tensors
+    with on_kernels():
+        found = torch.autograd.grad(call.ours(*arguments), arguments, dy, materialize_grads=True)
+    arguments = [each.clone() for each in arguments]
+    y = call.theirs(*arguments)
+    assert_close(found, torch.autograd.grad(y, arguments, dy.clone(), materialize_grads=True))
+
+
+@every_call
+def test_a_result_is_freed_without_the_garbage_collector(call):
+    y = weakref.ref(call.ours(*call.arguments()))
+    assert y() is None
+
+
+def test_frozen_statistics_may_change_before_the_backward_pass():
+    x, mean, var = torch.randn(4, 6, requires_grad=True), torch.zeros(6), torch.full((6,), 4.0)
+    y = ours.batch_norm(x, mean, var, eps=0)
+    var.fill_(100)
+    for create_graph in False, True:
+        (dx,) = torch.autograd.grad(y.sum(), x, retain_graph=True, create_graph=create_graph)
+        assert_close(dx, torch.full_like(x, 0.5))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "cut"])
+def test_eager_calls_go_around_the_dispatcher(layout):
+    x = LAYOUTS[layout](torch.randn(2, 6, requires_grad=True))
     with operators_run() as names:
-        ours.layer_norm(torch.randn(2, 6, requires_grad=True), [6]).sum().backward()
-    assert "NormalizeBackward" in names
+        ours.layer_norm(x, [6]).sum().backward()
+    assert names & {"NormalizeBackward", "NormalizeDenseBackward"}
     assert not any(name.startswith("pynorm::") for name in names)
 
 

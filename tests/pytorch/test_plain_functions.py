@@ -112,6 +112,14 @@ def test_tensors_without_plain_memory_are_refused_in_one_line(make):
         pynorm.layer_norm(make())
 
 
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_tensor_whose_storage_was_freed_is_refused(start):
+    x = X.clone()[start:]
+    x.untyped_storage().resize_(0)  # as sharded training does between uses of a parameter
+    with pytest.raises(ValueError, match="x has elements but no memory"):
+        pynorm.layer_norm(x)
+
+
 def test_complex_and_negated_tensors_are_refused():
     with pytest.raises(TypeError, match="x has dtype complex64"):
         pynorm.layer_norm(X * 1j)
