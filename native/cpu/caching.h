@@ -25,16 +25,19 @@ struct Caching {
   bool prefetches_units;
 };
 
+constexpr int64_t kLookahead = 4 * kKiB;
+
 // How far ahead to prefetch an operand that comes in as its tile is walked.
 inline int64_t lookahead(const Tile& tile, const Operand& operand) {
-  if (tile.across) return std::max(kRowsInFlight, 2 * kKiB / (tile.width * 4)) * operand.row_stride;
-  return tile.depth > 1 ? operand.depth_stride : 2 * kKiB;
+  if (tile.across)
+    return std::max(rows_in_flight(tile.width), kLookahead / (tile.width * 4)) * operand.row_stride;
+  return tile.depth > 1 ? operand.depth_stride : kLookahead;
 }
 
 // Likewise for the output, which is always walked row by row.
 inline int64_t write_lookahead(const Tile& tile) {
   if (tile.streaming) return 0;
-  if (tile.across) return ceil_div(2 * kKiB, tile.width * 4) * tile.out.row_stride;
+  if (tile.across) return ceil_div(kLookahead, tile.width * 4) * tile.out.row_stride;
   return lookahead(tile, tile.out);
 }
 

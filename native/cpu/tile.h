@@ -8,8 +8,10 @@ namespace pynorm::cpu {
 
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMaxStatistics = 1024;  // per tile
-constexpr int64_t kRowsInFlight = 4;      // of a sum down columns
 constexpr int64_t kMostRecentRows = 64;   // added in float32 to the gradients of parameters
+
+// The rows that a sum down columns reads side by side. Many wide ones would evict each other.
+constexpr int64_t rows_in_flight(int64_t width) { return width <= 512 ? 16 : 4; }
 
 // A full-size array from the tile's first element on. Distances are in bytes.
 struct Operand {

@@ -116,26 +116,38 @@ void sum_along(Extent extent, const Rows& row, double* first, double* second) {
   }
 }
 
-// Adds each column's sums, at one depth, to first and second. A few rows of a strip are summed in
-// registers, a few such sums in Real, and only those in float64.
+// Adds each column's sums, at one depth, to first and second. Four rows of a strip are summed, then
+// 32 such sums in Real, and only those in float64. The rows in flight do not alter that order.
 template <class Format, bool with_first, class Rows>
 void sum_across(Extent extent, const Rows& row, double* first, double* second) {
   using Real = typename Format::Real;
   constexpr int kOne = kLanes<Real>;
-  constexpr int64_t kRowsInReal = 32 * kRowsInFlight;
+  constexpr int64_t kGroup = 4, kRowsInReal = 32 * kGroup;
+  const int64_t in_flight = rows_in_flight(extent.width);
   alignas(kCacheLine) Real firsts[kMaxStatistics + kOne], seconds[kMaxStatistics + kOne];
   for (int64_t begin = 0; begin < extent.width; begin += kMaxStatistics) {
     const int64_t end = smaller(begin + kMaxStatistics, extent.width);
     const int rest = static_cast<int>(end % kOne);
-    for (int64_t top = 0; top < extent.rows; top += kRowsInFlight) {
-      const int64_t bottom = smaller(top + kRowsInFlight, extent.rows);
+    for (int64_t top = 0; top < extent.rows; top += in_flight) {
+      const int64_t bottom = smaller(top + in_flight, extent.rows);
       auto sum_strip = [&](int64_t left, int64_t place, auto lanes, auto whole) {
-        Sums<decltype(row(top)(left, lanes).a), with_first> sums;
-        for (int64_t r = top; r < bottom; ++r) sums.add(row(r)(left, lanes), Full{});
+        using StripSums = Sums<decltype(row(top)(left, lanes).a), with_first>;
+        StripSums sums;
+        if (top % kRowsInReal != 0) {
+          if constexpr (with_first) sums.first = load<Vec<Real>>(firsts + place, whole);
+          sums.second = load<Vec<Real>>(seconds + place, whole);
+        }
+        for (int64_t r = top; r < bottom;) {
+          StripSums group;
+          for (const int64_t stop = smaller(r + kGroup, bottom); r < stop; ++r) {
+            group.add(row(r)(left, lanes), Full{});
+          }
+          sums = {sums.first + group.first, sums.second + group.second};
+        }
         auto keep = [&](auto v, Real* recent, double* totals) {
-          if (top % kRowsInReal != 0) v = v + load<Vec<Real>>(recent + place, whole);
-          if (bottom % kRowsInReal != 0 && bottom < extent.rows)
+          if (bottom % kRowsInReal != 0 && bottom < extent.rows) {
             return store(recent + place, v, whole);
+          }
           add_to(totals + left, zero_the_rest(v, lanes), lanes);
         };
         if constexpr (with_first) keep(sums.first, firsts, first);

@@ -39,20 +39,21 @@ inline Floats from_bfloat16(Halves v) {
       _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, bits_as<__m512i>(into_upper_halves),
                                      _mm512_castsi256_si512(bits_as<__m256i>(v))));
 }
-inline Halves to_bfloat16(Floats v) {
+// Rounds to nearest even, leaving each bfloat16 in the upper half of its word.
+inline __m512i round_to_bfloat16(Floats v) {
   // The table puts the canonical NaN, which rounding cannot carry into an infinity, for any other.
   const __m512i bits = bits_as<__m512i>(_mm512_fixupimm_ps(v, v, _mm512_set1_epi32(0x33), 0));
   const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
-  const __m512i rounded = _mm512_mask_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)),
-                                                odd, bits, _mm512_set1_epi32(0x8000));
-  const Vec<uint16_t> upper_halves{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-  return bits_as<Halves>(
-      _mm512_castsi512_si256(_mm512_permutexvar_epi16(bits_as<__m512i>(upper_halves), rounded)));
+  return _mm512_mask_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd, bits,
+                               _mm512_set1_epi32(0x8000));
 }
 inline Vec<uint16_t> to_bfloat16(Floats a, Floats b) {
-  return bits_as<Vec<uint16_t>>(
-      _mm512_inserti64x4(_mm512_castsi256_si512(bits_as<__m256i>(to_bfloat16(a))),
-                         bits_as<__m256i>(to_bfloat16(b)), 1));
+  const Words upper_halves = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004;
+  return bits_as<Vec<uint16_t>>(_mm512_permutex2var_epi16(
+      round_to_bfloat16(a), bits_as<__m512i>(upper_halves + 0x30001), round_to_bfloat16(b)));
+}
+inline Halves to_bfloat16(Floats v) {
+  return bits_as<Halves>(_mm512_castsi512_si256(bits_as<__m512i>(to_bfloat16(v, v))));
 }
 
 template <class V>
