@@ -31,13 +31,18 @@ LARGE = [
     Workload("batch_norm", (2**14, 1024), axis=1),
     Workload("batch_norm", (32, 2**19), axis=1),
 ]
-# 1 MiB each.
+# 1 MiB each, where the cost of a call shows, and then 4 MiB.
 IN_CACHE = [
     Workload("layer_norm", (256, 1024)),
     Workload("layer_norm", (1, 2**18)),
     Workload("group_norm", (1, 64, 64, 64), axis=1, groups=1),
     Workload("group_norm", (1, 64, 64, 64), groups=32),
     Workload("batch_norm", (16, 4, 64, 64), axis=1),
+    Workload("layer_norm", (1024, 1024)),
+    Workload("layer_norm", (1, 2**20)),
+    Workload("group_norm", (1, 64, 128, 128), axis=1, groups=1),
+    Workload("group_norm", (1, 128, 128, 64), groups=32),
+    Workload("batch_norm", (64, 4, 64, 64), axis=1),
 ]
 
 

@@ -7,33 +7,37 @@
 def shortcut_rows(Norm norm not None, x, row_shape, weight, bias, attach):
     """y of a norm over the last axis, which must have `row_shape`."""
     cdef native.Forward arrays
-    if not (_view_input(x, &arrays.x) and arrays.x.ndim > 0 and _is_dense(&arrays.x, False)):
+    tensors = _view_x(x, &arrays.x)
+    if tensors is None or arrays.x.ndim == 0 or not _is_dense(&arrays.x, False):
         return None
     if not isinstance(row_shape, (tuple, list)) or len(row_shape) != 1:
         return None
     if row_shape[0] != arrays.x.shape[arrays.x.ndim - 1]:
         return None
-    if not (_view_optional(weight, &arrays.weight) and _view_optional(bias, &arrays.bias)):
+    if not (
+        tensors.view_optional(weight, &arrays.weight) and tensors.view_optional(bias, &arrays.bias)
+    ):
         return None
-    return _forward(norm, &arrays, x, weight, bias, attach)
+    return _forward(norm, tensors, &arrays, x, weight, bias, attach)
 
 
 def shortcut_channels(Norm norm not None, x, weight, bias, running_mean, running_var, attach):
     """y of a group or batch norm."""
     cdef native.Forward arrays
+    tensors = _view_x(x, &arrays.x)
     if not (
-        _view_input(x, &arrays.x)
+        tensors is not None
         and (_is_dense(&arrays.x, False) or _is_dense(&arrays.x, True))
-        and _view_optional(weight, &arrays.weight)
-        and _view_optional(bias, &arrays.bias)
-        and _view_optional(running_mean, &arrays.running_mean)
-        and _view_optional(running_var, &arrays.running_var)
+        and tensors.view_optional(weight, &arrays.weight)
+        and tensors.view_optional(bias, &arrays.bias)
+        and tensors.view_optional(running_mean, &arrays.running_mean)
+        and tensors.view_optional(running_var, &arrays.running_var)
         and _suits_pytorch(&norm.norm, &arrays)
     ):
         return None
     if running_mean is not None and (running_mean.requires_grad or running_var.requires_grad):
         return None
-    return _forward(norm, &arrays, x, weight, bias, attach)
+    return _forward(norm, tensors, &arrays, x, weight, bias, attach)
 
 
 cdef bint _suits_pytorch(const native.Norm* norm, const native.Forward* arrays) noexcept:
@@ -55,16 +59,15 @@ cdef bint _is_per_channel(const native.Array* parameter, int64_t channels) noexc
 
 
 cdef object _forward(
-    Norm norm, native.Forward* arrays, object x, object weight, object bias, object attach
+    Norm norm, _HostTensors tensors, native.Forward* arrays, x, weight, bias, attach
 ):
     cdef native.Context host
     cdef Record record = None
-    torch = _library_of(x)
-    _copies = [_align_given(&arrays.weight), _align_given(&arrays.bias)]  # held until the end
+    _parameters = _align_given(&arrays.weight), _align_given(&arrays.bias)  # held until the end
     if not norm.norm.training:
-        _copies += [_align_given(&arrays.running_mean), _align_given(&arrays.running_var)]
+        _running = _align_given(&arrays.running_mean), _align_given(&arrays.running_var)
     try:
-        if torch.is_grad_enabled() and (
+        if tensors.torch.is_grad_enabled() and (
             x.requires_grad
             or (weight is not None and weight.requires_grad)
             or (bias is not None and bias.requires_grad)
@@ -72,7 +75,7 @@ cdef object _forward(
             record = Record.__new__(Record)
             record.norm = norm
             record.view_statistics(&arrays.x, &arrays.mean, &arrays.rstd)
-        y = _new_like(torch, x, &arrays.y)
+        y = tensors.new_like(x, &arrays.y)
         with nogil:
             native.forward(norm.norm, arrays[0], host)
     except (RuntimeError, ValueError):
@@ -110,11 +113,12 @@ cdef class Record:
         """The gradients of the arguments of `attach`, or None if a tensor is not a plain one."""
         cdef native.Backward arrays
         cdef native.Context host
+        tensors = _view_x(x, &arrays.x)
         if not (
-            _view_input(x, &arrays.x)
-            and _view_input(dy, &arrays.dy)
-            and _view_optional(weight, &arrays.weight)
-            and _view_optional(bias, &arrays.bias)
+            tensors is not None
+            and tensors.view(dy, &arrays.dy)
+            and tensors.view_optional(weight, &arrays.weight)
+            and tensors.view_optional(bias, &arrays.bias)
         ):
             return None
         _copies = (  # held until the end
@@ -122,10 +126,9 @@ cdef class Record:
             _align_given(&arrays.weight), _align_given(&arrays.bias),
         )
         self.view_statistics(&arrays.x, &arrays.mean, &arrays.rstd)
-        torch = _library_of(x)
-        dx = _new_like(torch, x, &arrays.dx) if needs[0] else None
-        dweight = _new_like(torch, weight, &arrays.dweight) if needs[1] else None
-        dbias = _new_like(torch, bias, &arrays.dbias) if needs[2] else None
+        dx = tensors.new_like(x, &arrays.dx) if needs[0] else None
+        dweight = tensors.new_like(weight, &arrays.dweight) if needs[1] else None
+        dbias = tensors.new_like(bias, &arrays.dbias) if needs[2] else None
         with nogil:
             native.backward(self.norm.norm, arrays, host)
         return dx, dweight, dbias, None
@@ -148,38 +151,56 @@ cdef class Record:
             mean.data = self.statistics.data() + count
 
 
-cdef object _new_like(object torch, object model, native.Array* view):
-    array = torch.new_like(model)
-    _view_memory(torch, array, view)
-    _ask_for_huge_pages(view)
-    return array
+@cython.final
+@cython.no_gc
+cdef class _HostTensors:
+    """Views of plain PyTorch CPU tensors, with what that needs looked up once."""
+
+    cdef object torch, exchange_api
+    cdef tuple plain_types
+
+    cdef bint view(self, object array, native.Array* view) except -1:
+        if type(array) not in self.plain_types:
+            return False
+        try:
+            return not array.is_neg() and self.view_memory(array, view)
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            return False
+
+    cdef bint view_optional(self, object array, native.Array* view) except -1:
+        return array is None or self.view(array, view)
+
+    cdef object new_like(self, object model, native.Array* view):
+        array = self.torch.new_like(model)
+        self.view_memory(array, view)
+        _ask_for_huge_pages(view)
+        return array
+
+    cdef bint view_memory(self, object array, native.Array* view) except -1:
+        cdef native.Tensor tensor
+        return (
+            _borrow(self.exchange_api, array, &tensor)
+            and tensor.device_type == native.kCpu
+            and _view_tensor("x", &tensor, view)
+            and not _lacks_memory(self.torch, array, view)
+        )
+
+
+cdef _HostTensors _view_x(object x, native.Array* view):
+    """None unless x is a plain CPU tensor."""
+    torch = _library_of(x)
+    if type(torch) is not _Torch:
+        return None
+    cdef _HostTensors tensors = _HostTensors.__new__(_HostTensors)
+    tensors.torch, tensors.exchange_api = torch, torch.exchange_api
+    tensors.plain_types = torch.plain_types
+    # Some devices have no DLPack number, and PyTorch's exceptions are slow.
+    is_on_host = type(x) in tensors.plain_types and x.is_cpu
+    return tensors if is_on_host and tensors.view(x, view) else None
 
 
 cdef _AlignedCopy _align_given(native.Array* view):
     return _align(view) if view.ndim >= 0 else None
-
-
-cdef bint _view_optional(object array, native.Array* view) except -1:
-    return array is None or _view_input(array, view)
-
-
-cdef bint _view_input(object array, native.Array* view) except -1:
-    torch = _library_of(array)
-    if type(torch) is not _Torch or type(array) not in <tuple>torch.plain_types:
-        return False
-    try:
-        return array.is_cpu and not array.is_neg() and _view_memory(torch, array, view)
-    except (BufferError, RuntimeError, TypeError, ValueError):
-        return False
-
-
-cdef bint _view_memory(object torch, object array, native.Array* view) except -1:
-    cdef native.Tensor tensor
-    return (
-        _borrow(torch.exchange_api, array, &tensor)
-        and _view_tensor("x", &tensor, view)
-        and not _lacks_memory(torch, array, view)
-    )
 
 
 cdef bint _is_dense(const native.Array* x, bint channels_last) noexcept:

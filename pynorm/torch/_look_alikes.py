@@ -32,14 +32,13 @@ class LookAlike(nn.Module):
         # Classes disagree on the result's dtype once the input's and the weight's differ.
         if x.dtype != weight.dtype or x.dim() not in RANKS:
             return None
-        norm = recipe.norm(self)
         if is_eager():
-            y = _core.shortcut_rows(norm.kernel(), x, weight.shape, weight, bias, attach)
+            y = _core.shortcut_rows(recipe.kernel(self), x, weight.shape, weight, bias, attach)
             if y is not None:
                 return y
         if not is_eligible(x) or is_autocast_half(x):
             return None
-        return run(norm, x.contiguous() if recipe.is_contiguous else x, weight, bias)
+        return run(recipe.norm(self), x.contiguous() if recipe.is_contiguous else x, weight, bias)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Stored as the original layer and a call to `convert`, since this class has no home."""
