@@ -134,6 +134,8 @@ REGIME_CASES = [
     Case("batch_norm", (300, 1100)),
     Case("batch_norm", (2, 30000), "float64"),
     Case("batch_norm", (6, 65, 17, 19), layout="channels_last", options={"training": False}),
+    Case("batch_norm", (5, 4200, 3, 3), options={"training": False}),
+    Case("batch_norm", (3, 5, 150, 151), options={"training": False}),
 ]
 
 _HARD = (2, 8, 24, 25)

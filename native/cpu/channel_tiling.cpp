@@ -71,11 +71,11 @@ ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_
   const int64_t run = shape_.group_size() * shape_.inner * size_of(problem.x.dtype);
   // Channels first, a unit is one run that may span samples. Otherwise it is as narrow as can be
   // while it repays a kernel call and each of its runs in memory is still about a page.
-  constexpr int64_t kUnit = 64 * kKiB;
-  const int64_t length =
-      reduces ? std::max(4 * kKiB, kUnit / std::max<int64_t>(shape_.outer, 1)) : kUnit;
-  groups_ =
-      Split::to_share(shape_.groups * (shape_.outer == 1 ? shape_.samples : 1), length / run, 16);
+  int64_t most = std::max(4 * kKiB, 64 * kKiB / std::max<int64_t>(shape_.outer, 1)) / run;
+  // With nothing to reduce it is wide, and threads share its parts in memory order. The operators
+  // before and after do the same, so each thread finds its values in its own cache.
+  if (!reduces && shape_.outer > 1) most = 4096;
+  groups_ = Split::to_share(shape_.groups * (shape_.outer == 1 ? shape_.samples : 1), most, 16);
   count = groups_.pieces * (shape_.outer == 1 ? 1 : shape_.samples);
   most_groups = groups_.length;
   most_channels = most_groups * shape_.group_size();
