@@ -9,22 +9,22 @@ namespace pynorm::cpu::PYNORM_ISA {
 // The polynomials with the least relative error from e^-r for |r| <= ln(2) / 2: 9e-8 and 2e-16.
 template <class Real>
 struct Decay {
-  static constexpr float kTerms[] = {
+  static constexpr float kTerms[6] = {
       1, -0.999999707f, 0.499991495f, -0.166676363f, 0.0418979332f, -8.29030653e-3f};
 };
 template <>
 struct Decay<double> {
-  static constexpr double kTerms[] = {1,
-                                      -1.0000000000000056,
-                                      0.4999999999999798,
-                                      -0.16666666666564628,
-                                      0.04166666666820291,
-                                      -0.008333333382944955,
-                                      0.0013888888529057512,
-                                      -0.00019841173084537224,
-                                      2.4801900280945013e-05,
-                                      -2.7639188275048597e-06,
-                                      2.749198581973762e-07};
+  static constexpr double kTerms[11] = {1,
+                                        -1.0000000000000056,
+                                        0.4999999999999798,
+                                        -0.16666666666564628,
+                                        0.04166666666820291,
+                                        -0.008333333382944955,
+                                        0.0013888888529057512,
+                                        -0.00019841173084537224,
+                                        2.4801900280945013e-05,
+                                        -2.7639188275048597e-06,
+                                        2.749198581973762e-07};
 };
 
 template <class Real, size_t degree = 0, class V>

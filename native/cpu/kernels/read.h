@@ -32,7 +32,7 @@ auto read_row(const Operand& operand, int64_t depth, int64_t row) {
   return [start = row_start(operand, depth, row), dtype = operand.dtype, ahead = operand.ahead](
              int64_t i, auto lanes) {
     const char* address = start + i * size_of(Format::dtype(dtype));
-    if constexpr (prefetches) prefetch_lines<Format>(address, ahead, lanes);
+    prefetch_lines<Format>(address, prefetches ? ahead : 0, lanes);
     return Format::read(address, dtype, lanes);
   };
 }
