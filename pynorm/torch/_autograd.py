@@ -9,7 +9,7 @@ from torch import Tensor
 from pynorm._core import Record
 from pynorm._results import Gradients, Stats
 from pynorm.torch import _formula
-from pynorm.torch._eager import is_eager, is_plain_gradient, is_transformed, is_watched
+from pynorm.torch._eager import is_plain_gradient, is_transformed, is_watched
 from pynorm.torch._norm import Norm
 
 
@@ -36,6 +36,11 @@ def input_gradients(
     return (dx if needs_dx else None, dweight, dbias, dresidual, *[None] * len(others))
 
 
+def _needs_formula() -> bool:
+    """Whether a backward pass is itself recorded (create_graph=True), transformed or watched."""
+    return torch.is_grad_enabled() or is_transformed() or is_watched()
+
+
 class Normalize(torch.autograd.Function):
     # With ctx in forward, not setup_context, for which apply() binds a signature on every call.
     @staticmethod
@@ -55,13 +60,8 @@ class Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None) -> Any:
-        needs_formula = (
-            torch.is_grad_enabled()  # create_graph=True
-            or is_transformed()
-            or is_watched()
-            or not (is_plain_gradient(dy) and is_plain_gradient(dtotal))
-        )
-        backward = _formula.backward if needs_formula else Norm.backward
+        is_plain = is_plain_gradient(dy) and is_plain_gradient(dtotal)
+        backward = _formula.backward if _needs_formula() or not is_plain else Norm.backward
         return input_gradients(ctx, dy, dtotal, backward)
 
 
@@ -80,7 +80,7 @@ class NormalizeDense(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         record, needs = ctx.record, ctx.needs_input_grad
         x, weight, bias = ctx.saved_tensors
-        if not torch.is_grad_enabled() and is_eager():
+        if not _needs_formula():
             gradients = record.backward(dy, x, weight, bias, needs)
             if gradients is not None:
                 return gradients

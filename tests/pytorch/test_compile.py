@@ -162,3 +162,16 @@ def test_a_subclass_compiles_to_pytorchs_operator():
     function, graphs = compiled(lambda x: ours.layer_norm(x, [4]))
     assert_close(function(TwoTensor(x, x.cos())).b, ours.layer_norm(x.cos(), [4]))
     assert "pynorm" not in graphs[0]
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_compiled_autograd_takes_the_graph_of_an_eager_forward_pass():
+    layers = nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.LayerNorm(6), nn.RMSNorm(6)
+    theirs = randomized(nn.Sequential(*layers)).double()
+    model = pynorm.torch.convert(copy.deepcopy(theirs))
+    x = torch.randn(2, 8, 5, 6, dtype=torch.float64)
+    theirs(x).sin().sum().backward()
+    loss = model(x).sin().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in theirs.parameters()])
