@@ -34,7 +34,11 @@ inline int64_t lookahead(const Tile& tile, const Operand& operand) {
   return tile.depth > 1 ? operand.depth_stride : kLookahead;
 }
 
-// Likewise for the output, which is always walked row by row.
+inline void look_ahead_in_inputs(Tile& tile) {
+  for (Operand* input : {&tile.x, &tile.dy}) input->ahead = lookahead(tile, *input);
+}
+
+// How far ahead to prefetch the output, which is always walked row by row.
 inline int64_t write_lookahead(const Tile& tile) {
   if (tile.streaming) return 0;
   if (tile.across) return ceil_div(kLookahead, tile.width * 4) * tile.out.row_stride;

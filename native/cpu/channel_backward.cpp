@@ -25,9 +25,8 @@ class Job : public ChannelJob {
         reduced_(shape_.outer, units.most_channels, shape_.inner, shape_.channels * shape_.inner,
                  p_.x.dtype),
         partials_(needs_partials(p_) * work.blocks, shape_.channels, true, workspace),
-        reduces_(reduces(p_)),
         streams_(caching_.is_large && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
-    reduce_parts = reduces_ ? reduced_.parts() : 0;
+    reduce_parts = reduces(p_) ? reduced_.parts() : 0;
     apply_parts = p_.dx.data ? applied_.parts() : 0;
     slot_size = kColumnCount * units.most_channels + reduced_.sums_size();
   }
@@ -47,7 +46,7 @@ class Job : public ChannelJob {
 
   void merge(const Task& task) const {
     const auto unit = units_[task.unit];
-    if (!reduces_) return conclude(task, unit, {});
+    if (!reduces(p_)) return conclude(task, unit, {});
     PartialSums sums =
         reduced_.merged(kGradientSums, column(task, kColumnCount), unit.channels.count);
     sums.count = static_cast<double>(shape_.values_per_group());
@@ -77,7 +76,7 @@ class Job : public ChannelJob {
     tile.accumulate = p_.accumulate_dx;
     tile.frozen = p_.frozen;
     applied_.run_box(kInputGradient, tile, part, unit.channels.count,
-                     !caching_.holds_unit || !reduces_);
+                     !caching_.holds_unit || !reduces(p_));
   }
 
   void finish() const {
@@ -142,7 +141,7 @@ class Job : public ChannelJob {
   const ChannelBackward& p_;
   BoxGrid reduced_;
   GradientPartials partials_;
-  bool reduces_, streams_;
+  bool streams_;
 };
 
 }  // namespace

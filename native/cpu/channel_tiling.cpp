@@ -22,9 +22,7 @@ int64_t rows_to_fold(const Tile& tile) {
 
 void look_ahead(Tile& tile, bool inputs_too) {
   tile.out.ahead = write_lookahead(tile);
-  if (!inputs_too) return;
-  tile.x.ahead = lookahead(tile, tile.x);
-  tile.dy.ahead = lookahead(tile, tile.dy);
+  if (inputs_too) look_ahead_in_inputs(tile);
 }
 
 // Runs a step across a tile whose statistics each own `inner` neighbouring columns. The kernel

@@ -31,7 +31,7 @@ class Job : public OptionalSteps {
                   by_segment_ ? applied_.length : p_.shape.reduced, p_.scaling.centred, workspace),
         caching_(3 * tiling.bytes, 2 * tiling.band_bytes, schedule.fused),
         streams_(caching_.is_large && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
-    if (sums_with_dx(p_)) {
+    if (sums_with_dx(p_) && p_.x.dtype != DType::float64) {
       recent_by_thread_ = schedule.fused || by_segment_;
       recent_stride_ = ceil_div(by_segment_ ? applied_.length : p_.shape.reduced, 16) * 16;
       recent_ = workspace.take<float>((recent_by_thread_ ? schedule.threads : work.blocks) * 2 *
@@ -46,7 +46,7 @@ class Job : public OptionalSteps {
     const auto band = tiling_.band(task.unit);
     const Span segment = tiling_.segments[part];
     Tile tile = tile_of(band, segment);
-    if (!caching_.prefetches_units) look_ahead(tile);
+    if (!caching_.prefetches_units) look_ahead_in_inputs(tile);
     tile.weight = weight_.segment(segment, task.thread);
     const PartialSums sums = tiling_.sums_in(task.slot, part);
     tile.first = sums.first;
@@ -74,9 +74,9 @@ class Job : public OptionalSteps {
     const auto band = tiling_.band(task.unit);
     const Span segment = applied_[part];
     Tile tile = tile_of(band, segment);
-    if (!caching_.holds_unit || !p_.dx.data) look_ahead(tile);
+    if (!caching_.holds_unit || !p_.dx.data) look_ahead_in_inputs(tile);
     if (wants_parameters(p_)) open_parameter_sums(task, segment, tile);
-    if (wants_parameters(p_) && !recent_) {  // first: dx may overwrite dy
+    if (wants_parameters(p_) && !sums_with_dx(p_)) {  // first: dx may overwrite dy
       run(kParameterSums, tile);
       tile.dweight = tile.dbias = nullptr;
     }
@@ -103,11 +103,6 @@ class Job : public OptionalSteps {
     tile.rstd = p_.from_output ? static_cast<const double*>(constant(1, DType::float64).data)
                                : p_.rstd + band.first_statistic;
     return tile;
-  }
-
-  static void look_ahead(Tile& tile) {
-    tile.x.ahead = lookahead(tile, tile.x);
-    tile.dy.ahead = lookahead(tile, tile.dy);
   }
 
   void write_dx(const Task& task, const FeatureTiling::Band& band, Span segment, Tile& tile) const {
@@ -146,7 +141,6 @@ class Job : public OptionalSteps {
 
   // At the same rows whatever the threads, since that decides how the sums are rounded.
   void empty_recent_sums(const Task& task, const Tile& tile) const {
-    if (p_.x.dtype == DType::float64) return;
     if (!task.is_last && (task.unit + 1) % (kMostRecentRows / tiling_.bands.length) != 0) return;
     kernels().empty_into(tile.recent_dweight, tile.dweight, tile.width);
     if (tile.dbias) kernels().empty_into(tile.recent_dbias, tile.dbias, tile.width);
