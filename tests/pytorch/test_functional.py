@@ -230,12 +230,14 @@ def test_frozen_statistics_may_change_before_the_backward_pass():
         assert_close(dx, torch.full_like(x, 0.5))
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "cut"])
-def test_eager_calls_go_around_the_dispatcher(layout):
+@pytest.mark.parametrize(
+    ("layout", "node"), [("contiguous", "NormalizeDenseBackward"), ("cut", "NormalizeBackward")]
+)
+def test_eager_calls_go_around_the_dispatcher(layout, node):
     x = LAYOUTS[layout](torch.randn(2, 6, requires_grad=True))
     with operators_run() as names:
         ours.layer_norm(x, [6]).sum().backward()
-    assert names & {"NormalizeBackward", "NormalizeDenseBackward"}
+    assert node in names
     assert not any(name.startswith("pynorm::") for name in names)
 
 
