@@ -9,6 +9,13 @@ namespace pynorm {
 
 class Workspace;
 
+// The gradient of a parameter that was repeated for the kernels.
+struct MiddleSum {
+  const double* from;  // (outer, count, inner)
+  int64_t outer, count, inner;
+  ParameterGradient to;  // (outer, inner)
+};
+
 class Backend {
  public:
   virtual void run(const FeatureForward&, Workspace&) const = 0;
@@ -18,10 +25,12 @@ class Backend {
 
   // Copies between any layouts and dtypes. The arrays have one shape, with no axis of length 0 or
   // 1, in the memory order of `to`, and with neighbouring axes merged where both allow it. A single
-  // element has no axes.
+  // element has no axes. An 8-bit dtype is copied only to itself.
   virtual void copy(const Array& from, const Array& to, const Context&) const = 0;
   // Sets `count` > 0 dense values.
   virtual void fill(Vector to, int64_t count, double value, const Context&) const = 0;
+  // Sums dense values over their middle axis, in a fixed order. No extent is zero.
+  virtual void sum(const MiddleSum&, const Context&) const = 0;
 
   // Scratch memory for a context that has no allocator.
   virtual void* allocate(size_t bytes, const Context&) const = 0;

@@ -2,15 +2,20 @@
 // where that can be.
 #include "canonical.h"
 #include "checks.h"
+#include "parameter_layout.h"
 
 namespace pynorm {
 namespace {
 
 class ChannelLayout {
  public:
-  ChannelLayout(const Norm& norm, const Array& x, const Array& output, Staging& staging)
-      : staging_(staging), order_(staging.order_for(output)) {
+  template <class Arrays>
+  ChannelLayout(const Norm& norm, const Arrays& a, const Array& output, Staging& staging)
+      : x_(a.x), staging_(staging), order_(staging.order_for(output)) {
+    const Array& x = a.x;
     const int channel = channel_axis(norm, x);
+    channels_ = AxisSet{1} << channel;
+    sets = set_axes(x, channels_, a.weight) | set_axes(x, channels_, a.bias);
     const bool per_sample = norm.op != Operator::batch;
     if (per_sample) order_ = order_.with_innermost(~AxisSet{1});
     shape = {per_sample ? x.shape[0] : 1, 1, x.shape[channel], 1, group_count(norm, x)};
@@ -39,11 +44,18 @@ class ChannelLayout {
     return {staging_.input(array, is_usable(array), order_, output).data, array.dtype};
   }
 
+  ParameterLayout parameters() const {
+    return {x_, channels_, order_.among(sets), order_.among(channels_), staging_};
+  }
+
   ChannelShape shape;
+  AxisSet sets;  // the samples, if a parameter varies along them
 
  private:
   bool is_usable(const Array& array) const { return array && is_dense(array, order_); }
 
+  const Array& x_;
+  AxisSet channels_;
   Staging& staging_;
   Order order_;
 };
@@ -64,18 +76,22 @@ void exchange_nothing(const Norm& norm, Staging& staging, Workspace& workspace) 
 }
 
 template <class Arrays>
-void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a, const ChannelShape& shape,
-              Staging& staging) {
+void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a,
+              const ChannelLayout& layout) {
+  const ChannelShape& shape = layout.shape;
   auto sharing = [&](const Array& parameter) {
-    return parameter ? shape.channels / parameter.shape[0] : 1;
+    return parameter.ndim == 1 ? shape.channels / parameter.shape[0] : 1;
   };
   problem.shape = shape;
   problem.eps = norm.eps;
   problem.activation = norm.activation;
   problem.frozen = is_frozen(norm);
   problem.exchange = exchange_of(norm);
-  problem.weight = staging.parameter(a.weight, c_order(a.weight));
-  problem.bias = staging.parameter(a.bias, c_order(a.bias));
+  problem.skip = layout.input(a.skip);
+  problem.weight = layout.parameters().read(a.weight);
+  problem.bias = layout.parameters().read(a.bias);
+  problem.weight_offset = a.weight && has_weight_offset(norm.op) ? norm.weight_offset : 0;
+  problem.parameters_per_sample = layout.sets != 0;
   problem.channels_per_weight = sharing(a.weight);
   problem.channels_per_bias = sharing(a.bias);
 }
@@ -83,7 +99,7 @@ void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a, const 
 }  // namespace
 
 void run_channel_norm(const Norm& norm, const Forward& a, Staging& staging, Workspace& workspace) {
-  const ChannelLayout layout(norm, a.x, a.y, staging);
+  const ChannelLayout layout(norm, a, a.y, staging);
   ChannelForward problem;
   problem.mean = staging.write_statistic(a.mean, c_order(a.mean));
   problem.rstd = staging.write_statistic(a.rstd, c_order(a.rstd));
@@ -96,7 +112,7 @@ void run_channel_norm(const Norm& norm, const Forward& a, Staging& staging, Work
     staging.fill(problem.variance, count, 0);
     return exchange_nothing(norm, staging, workspace);
   }
-  describe(problem, norm, a, layout.shape, staging);
+  describe(problem, norm, a, layout);
   auto running = [&](const Array& array) -> Vector {
     return problem.frozen ? staging.parameter(array, c_order(array))
                           : staging.gradient(array, c_order(array), true);
@@ -112,17 +128,20 @@ void run_channel_norm(const Norm& norm, const Forward& a, Staging& staging, Work
 }
 
 void run_channel_norm(const Norm& norm, const Backward& a, Staging& staging, Workspace& workspace) {
-  const ChannelLayout layout(norm, a.x, a.dx, staging);
-  ChannelBackward problem;
-  problem.dweight = staging.gradient(a.dweight, c_order(a.dweight), a.accumulate_dweight);
-  problem.dbias = staging.gradient(a.dbias, c_order(a.dbias), a.accumulate_dbias);
+  const ChannelLayout layout(norm, a, a.dx, staging);
   if (layout.is_trivial(exchange_of(norm))) {
-    staging.clear(problem.dweight, element_count(a.dweight));
-    staging.clear(problem.dbias, element_count(a.dbias));
+    staging.clear(a.dweight, a.accumulate_dweight);
+    staging.clear(a.dbias, a.accumulate_dbias);
     return exchange_nothing(norm, staging, workspace);
   }
-  describe(problem, norm, a, layout.shape, staging);
-  if (!a.dx && !a.dweight && !a.dbias && !problem.exchange) return;
+  if (!a.dx && !a.dweight && !a.dbias && !a.dskip && !exchange_of(norm)) return;
+  ChannelBackward problem;
+  describe(problem, norm, a, layout);
+  problem.y_dtype = norm.dtype.value_or(a.x.dtype);
+  problem.dweight = layout.parameters().gradient(a.dweight, a.accumulate_dweight);
+  problem.dbias = layout.parameters().gradient(a.dbias, a.accumulate_dbias);
+  problem.accumulate_dskip = a.dskip && a.accumulate_dskip;
+  problem.dskip = {layout.output(a.dskip, a.accumulate_dskip).data, a.dskip.dtype};
   problem.mean = staging.read_statistic(a.mean, c_order(a.mean));
   problem.rstd = staging.read_statistic(a.rstd, c_order(a.rstd));
   problem.accumulate_dx = a.dx && a.accumulate_dx;

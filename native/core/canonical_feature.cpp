@@ -1,35 +1,35 @@
 // Layer, RMS and L2 norm as (outer, inner, reduced), in x's own memory order where that can be.
 #include "canonical.h"
 #include "checks.h"
+#include "parameter_layout.h"
+#include "stages.h"
 
 namespace pynorm {
 namespace {
 
 class FeatureLayout {
  public:
-  FeatureLayout(const Norm& norm, const Array& x, const Array& output, Staging& staging)
-      : staging_(staging), order_(staging.order_for(output)) {
-    const AxisSet axes = reduced_axes(norm, x);
+  template <class Arrays>
+  FeatureLayout(const Norm& norm, const Arrays& a, const Array& output, Staging& staging)
+      : x_(a.x), axes_(reduced_axes(norm, x_)), staging_(staging) {
+    const AxisSet sets = set_axes(x_, axes_, a.weight) | set_axes(x_, axes_, a.bias);
+    const Order order = staging.order_for(output);
     auto skip = [&](int place, bool reduced) {
-      while (place < order_.size && contains(axes, order_.axes[place]) == reduced) ++place;
+      while (place < order.size && contains(axes_, order.axes[place]) == reduced) ++place;
       return place;
     };
-    if (skip(skip(skip(0, false), true), false) < order_.size) {
-      order_ = order_.with_innermost(axes);  // the reduced axes are not neighbours
-    }
     const int first = skip(0, false), last = skip(first, true);
-    const bool rows = last == order_.size;
-    int outer_axes = first;
-    if (rows) {  // as few as the spacing of the rows allows
-      outer_axes = 0;
-      while (!merged_stride(x, order_.slice(outer_axes, first))) ++outer_axes;
-    }
-    outer_ = order_.slice(0, outer_axes);
-    inner_ = rows ? order_.slice(outer_axes, first) : order_.slice(last, order_.size);
-    reduced_ = order_.slice(first, last);
-    shape = {element_count(x, outer_), element_count(x, inner_), element_count(x, reduced_), rows};
-    parameters = order_.restricted_to(axes);
-    statistics = order_.restricted_to(~axes);
+    outer_ = order.slice(0, first);
+    inner_ = order.slice(last, order.size);
+    reduced_ = order.among(axes_);
+    // Columns need the reduced axes to be neighbours, and share their parameters and their scale.
+    const bool rows = inner_.size == 0 || inner_.among(axes_ | sets).size > 0 || is_quantized(norm);
+    if (rows) split_rows(order.among(~axes_), sets);
+    order_ = rows ? outer_.followed_by(inner_).followed_by(reduced_) : order;
+    shape = {element_count(x_, outer_), element_count(x_, inner_), element_count(x_, reduced_),
+             rows};
+    statistics = order_.restricted_to(~axes_);
+    has_sets = sets != 0;
   }
 
   int64_t statistic_count() const { return shape.outer * shape.inner; }
@@ -49,22 +49,43 @@ class FeatureLayout {
             *merged_stride(array, reduced_)};
   }
 
+  ParameterLayout parameters() const {
+    return {x_, axes_, has_sets ? outer_ : Order{}, reduced_, staging_};
+  }
+
+  float* scales(const Array& array) const {
+    if (!array) return nullptr;
+    const Order order = array.shape[array.ndim - 1] == 1 ? order_.among(~axes_) : order_;
+    return static_cast<float*>(staging_.output(array, is_dense(array, order), order).data);
+  }
+
   FeatureShape shape;
-  Order parameters, statistics;
+  Order statistics;
+  bool has_sets;
 
  private:
+  // Outer takes the axes along which the parameters vary, or as few as the spacing of rows allows.
+  void split_rows(const Order& axes, AxisSet sets) {
+    int count = 0;
+    while (!merged_stride(x_, axes.slice(count, axes.size))) ++count;
+    outer_ = sets ? axes.among(sets) : axes.slice(0, count);
+    inner_ = sets ? axes.among(~sets) : axes.slice(count, axes.size);
+  }
+
   bool is_usable(const Array& array) const {
     return array && is_dense(array, shape.rows ? reduced_ : inner_) &&
            merged_stride(array, shape.rows ? inner_ : reduced_) && merged_stride(array, outer_);
   }
 
+  const Array& x_;
+  AxisSet axes_;
   Staging& staging_;
   Order order_, outer_, inner_, reduced_;
 };
 
 template <class Arrays>
 void describe(FeatureProblem& problem, const Norm& norm, const Arrays& a,
-              const FeatureLayout& layout, Staging& staging) {
+              const FeatureLayout& layout) {
   problem.shape = layout.shape;
   problem.scaling = variance_scaling(static_cast<double>(layout.shape.reduced), norm.eps);
   problem.scaling.centred = is_centred(norm.op);
@@ -73,24 +94,33 @@ void describe(FeatureProblem& problem, const Norm& norm, const Arrays& a,
     problem.scaling.clamped = norm.eps_mode == EpsMode::max;
   }
   if (layout.empty()) return;
-  problem.weight = staging.parameter(a.weight, layout.parameters);
-  problem.weight_offset = norm.op == Operator::rms && a.weight ? norm.weight_offset : 0;
+  problem.weight = layout.parameters().read(a.weight);
+  problem.weight_offset = a.weight ? norm.weight_offset : 0;
+  problem.parameters_per_outer = layout.has_sets;
+  problem.gate = layout.input(a.gate);
+  problem.gate_activation = norm.gate_activation;
+  problem.gate_first = norm.gate_first;
 }
 
 }  // namespace
 
 void run_feature_norm(const Norm& norm, const Forward& a, Staging& staging, Workspace& workspace) {
-  const FeatureLayout layout(norm, a.x, a.y, staging);
+  const FeatureLayout layout(norm, a, a.y, staging);
   FeatureForward problem;
-  describe(problem, norm, a, layout, staging);
+  describe(problem, norm, a, layout);
+  problem.quantization = {
+      norm.block.value_or(layout.shape.reduced), layout.scales(a.scale),
+      static_cast<const float*>(staging.read_as(DType::float32, a.fixed_scale, {}))};
   problem.mean = staging.write_statistic(a.mean, layout.statistics);
   problem.rstd = staging.write_statistic(a.rstd, layout.statistics);
   if (layout.empty()) {
     staging.fill(problem.mean, layout.statistic_count(), 0);
     staging.fill(problem.rstd, layout.statistic_count(), problem.scaling.rstd(0));
+    staging.fill({problem.quantization.scale}, element_count(a.scale),
+                 quantized_scale(0, a.y.dtype));
     return;
   }
-  problem.bias = staging.parameter(a.bias, layout.parameters);
+  problem.bias = layout.parameters().read(a.bias);
   const Array &y = layout.output(a.y), &total = layout.output(a.total);
   problem.y = layout.operand(y);
   problem.total = layout.operand(total);
@@ -100,23 +130,26 @@ void run_feature_norm(const Norm& norm, const Forward& a, Staging& staging, Work
 }
 
 void run_feature_norm(const Norm& norm, const Backward& a, Staging& staging, Workspace& workspace) {
-  if (!a.dx && !a.dweight && !a.dbias) return;
-  const FeatureLayout layout(norm, a.x, a.dx, staging);
-  FeatureBackward problem;
-  describe(problem, norm, a, layout, staging);
-  problem.dweight = staging.gradient(a.dweight, layout.parameters, a.accumulate_dweight);
-  problem.dbias = staging.gradient(a.dbias, layout.parameters, a.accumulate_dbias);
+  if (!a.dx && !a.dweight && !a.dbias && !a.dgate) return;
+  const FeatureLayout layout(norm, a, a.dx, staging);
   if (layout.empty()) {
-    staging.clear(problem.dweight, layout.shape.reduced);
-    staging.clear(problem.dbias, layout.shape.reduced);
+    staging.clear(a.dweight, a.accumulate_dweight);
+    staging.clear(a.dbias, a.accumulate_dbias);
     return;
   }
+  FeatureBackward problem;
+  describe(problem, norm, a, layout);
+  problem.dweight = layout.parameters().gradient(a.dweight, a.accumulate_dweight);
+  problem.dbias = layout.parameters().gradient(a.dbias, a.accumulate_dbias);
   problem.mean = staging.read_statistic(a.mean, layout.statistics);
   problem.rstd = staging.read_statistic(a.rstd, layout.statistics);
   problem.from_output = a.from_output;
   problem.accumulate_dx = a.dx && a.accumulate_dx;
   const Array& dx = layout.output(a.dx, a.accumulate_dx);
   problem.dx = layout.operand(dx);
+  problem.dx_copy = layout.operand(layout.output(a.dx_copy));
+  problem.accumulate_dgate = a.dgate && a.accumulate_dgate;
+  problem.dgate = layout.operand(layout.output(a.dgate, a.accumulate_dgate));
   problem.x = layout.input(a.x);
   if (a.dx) problem.dtotal = layout.input(a.dtotal);
   problem.dy = layout.input(a.dy, a.accumulate_dx ? nullptr : &dx);

@@ -1,62 +1,13 @@
 #include "checks.h"
 
-#include <algorithm>
 #include <cmath>
-#include <sstream>
 
 #include "overlap.h"
+#include "shapes.h"
+#include "stages.h"
 
 namespace pynorm {
 namespace {
-
-struct Shape {
-  Shape() = default;
-  Shape(std::initializer_list<int64_t> lengths) {
-    for (int64_t length : lengths) push(length);
-  }
-  explicit Shape(const Array& array, AxisSet axes = ~AxisSet{0}) {
-    for (int axis = 0; axis < array.ndim; ++axis) {
-      if (contains(axes, axis)) push(array.shape[axis]);
-    }
-  }
-  void push(int64_t length) { lengths[ndim++] = length; }
-  bool describes(const Array& array) const {
-    bool is_same = array.ndim == ndim;
-    for (int axis = 0; is_same && axis < ndim; ++axis) is_same = lengths[axis] == array.shape[axis];
-    return is_same;
-  }
-
-  int64_t lengths[Array::max_dims];
-  int ndim = 0;
-};
-
-std::ostream& operator<<(std::ostream& text, const Shape& shape) {
-  text << '(';
-  for (int i = 0; i < shape.ndim; ++i) text << (i ? ", " : "") << shape.lengths[i];
-  return text << (shape.ndim == 1 ? ",)" : ")");
-}
-
-// Null for a value that is none of the enumerators.
-const char* name_of(DType dtype) {
-  switch (dtype) {
-    case DType::float32:
-      return "float32";
-    case DType::float64:
-      return "float64";
-    case DType::float16:
-      return "float16";
-    case DType::bfloat16:
-      return "bfloat16";
-  }
-  return nullptr;
-}
-
-template <class... Pieces>
-[[noreturn, gnu::cold]] void refuse(const Pieces&... pieces) {
-  std::ostringstream text;
-  (text << ... << pieces);
-  throw std::invalid_argument(text.str());
-}
 
 struct Named {
   const char* name;
@@ -86,52 +37,55 @@ void check_shape(Named given, const Shape& shape, const char* whose) {
          ", the shape of ", whose);
 }
 
-int checked_axis(const char* name, int64_t axis, const Array& x) {
-  if (axis < -x.ndim || axis >= x.ndim) {
-    refuse(name, " ", axis, " is out of range for x of shape ", Shape(x), ", which has ", x.ndim,
-           x.ndim == 1 ? " axis" : " axes");
+// `plain` is the shape that needs no broadcast, and `free` the axes of x that it may vary along.
+void check_broadcast(Named given, const Array& x, const Shape& plain, AxisSet free) {
+  const Array& array = given.array;
+  for (int own = array.ndim - 1, axis = x.ndim - 1; own >= 0; --own, --axis) {
+    if (axis < 0 || (array.shape[own] != 1 && array.shape[own] != x.shape[axis])) {
+      refuse(given.name, " has shape ", Shape(array), ", but must have ", plain,
+             ", or broadcast against x of shape ", Shape(x));
+    }
+    if (array.shape[own] == 1 || contains(free, axis)) continue;
+    refuse(given.name, " of shape ", Shape(array), " varies along axis ", axis, " of x, ",
+           axis == 0 ? "the samples" : "the positions", ", but may only along the channels",
+           contains(free, 0) ? " and the samples" : "");
   }
-  return static_cast<int>(axis < 0 ? axis + x.ndim : axis);
-}
-
-// Calls visit(axis) as statistics_axes() describes.
-template <class Visit>
-void visit_statistics_axes(const Norm& norm, const Array& x, Visit visit) {
-  if (is_channel_norm(norm.op)) {
-    const int channels = channel_axis(norm, x);
-    if (norm.op != Operator::batch) visit(0);
-    return visit(norm.op == Operator::group ? kGroups : channels);
-  }
-  const AxisSet reduced = reduced_axes(norm, x);
-  for (int axis = 0; axis < x.ndim; ++axis) {
-    if (!contains(reduced, axis)) visit(axis);
-  }
-}
-
-Shape shape_of_statistics(const Norm& norm, const Array& x) {
-  Shape shape;
-  visit_statistics_axes(norm, x, [&](int axis) {
-    shape.push(axis == kGroups ? group_count(norm, x) : x.shape[axis]);
-  });
-  return shape;
 }
 
 void check_parameter(const Norm& norm, const Array& x, Named given) {
   if (!is_channel_norm(norm.op)) {
-    return check_shape(given, Shape(x, reduced_axes(norm, x)), "x's normalized axes");
+    const Shape plain(x, reduced_axes(norm, x));
+    if (given.array.ndim > plain.ndim) return check_broadcast(given, x, plain, ~AxisSet{0});
+    return check_shape(given, plain, "x's normalized axes");
   }
-  const Shape per_channel{x.shape[channel_axis(norm, x)]}, per_group{group_count(norm, x)};
+  const int channels = channel_axis(norm, x);
+  const Shape per_channel{x.shape[channels]}, per_group{group_count(norm, x)};
+  if (given.array.ndim > 1) {
+    const AxisSet samples = norm.op != Operator::batch;
+    return check_broadcast(given, x, per_channel, samples | AxisSet{1} << channels);
+  }
   if (per_channel.describes(given.array) || per_group.describes(given.array)) return;
   if (norm.op != Operator::group) return check_shape(given, per_channel, "x's channel axis");
   refuse(given.name, " has shape ", Shape(given.array), ", but must have ", per_channel,
          ", one per channel, or ", per_group, ", one per group");
 }
 
-void check_against_model(Named result, Named model) {
+template <class... Pieces>
+void check_dtype(Named given, DType dtype, const Pieces&... whose) {
+  if (given.array.dtype == dtype) return;
+  refuse(given.name, " has dtype ", name_of(given.array.dtype), ", but must have ", name_of(dtype),
+         ", the dtype ", whose...);
+}
+
+void check_against_model(Named result, Named model, std::optional<DType> chosen) {
   check_shape(result, Shape(model.array), model.name);
-  if (result.array.dtype == model.array.dtype) return;
-  refuse(result.name, " has dtype ", name_of(result.array.dtype), ", but must have ",
-         name_of(model.array.dtype), ", the dtype of ", model.name);
+  if (chosen) return check_dtype(result, *chosen, "that was asked for");
+  check_dtype(result, model.array.dtype, "of ", model.name);
+}
+
+void check_is_float(Named given) {
+  if (!is_8_bit(given.array.dtype)) return;
+  refuse(given.name, " has dtype ", name_of(given.array.dtype), ", which only a quantized y may");
 }
 
 Named named(const Operands& operands, Member array) {
@@ -157,7 +111,9 @@ void check_operands(const Norm& norm, const Operands& operands) {
   const Array& x = operands.x();
   if (!x) refuse("x is required");
   check_view({"x", x});
+  check_is_float({"x", x});
   const Shape statistics = shape_of_statistics(norm, x);
+  if (is_quantized(norm)) check_quantization(norm, x);
   for (const OperandRow& row : operands) {
     const Named given{row.name, operands[row.array]};
     if (given.array || row.is_required || row.role == Role::running)
@@ -165,9 +121,10 @@ void check_operands(const Norm& norm, const Operands& operands) {
     if (!given.array || &given.array == &x) continue;
     check_view(given);
     if (row.model != kNoMember) {
-      check_against_model(given, named(operands, row.model));
+      check_against_model(given, named(operands, row.model), chosen_dtype(norm, row));
       continue;
     }
+    check_is_float(given);
     switch (row.shape) {
       case ShapeRule::full:
         check_shape(given, Shape(x), "x");
@@ -178,6 +135,13 @@ void check_operands(const Norm& norm, const Operands& operands) {
       case ShapeRule::statistic:
         check_shape(given, statistics, "this call's statistics");
         break;
+      case ShapeRule::scales:
+        check_shape(given, shape_of_scales(norm, x), "x with a value per block");
+        check_dtype(given, DType::float32, "of scales");
+        break;
+      case ShapeRule::one_scale:
+        if (element_count(given.array) == 1) break;
+        refuse(given.name, " has shape ", Shape(given.array), ", but must be one value");
     }
   }
 }
@@ -217,15 +181,11 @@ bool is_known(EpsMode mode) {
   return false;
 }
 
-bool is_known(Activation activation) {
-  switch (activation) {
-    case Activation::none:
-    case Activation::relu:
-    case Activation::silu:
-      return true;
-  }
-  return false;
+bool is_known(Activation value) { return static_cast<size_t>(value) < std::size(kActivationNames); }
+bool is_known(GateActivation value) {
+  return static_cast<size_t>(value) < std::size(kGateActivationNames);
 }
+bool is_known(DType dtype) { return name_of(dtype); }
 
 template <class Enum>
 void check_enumerator(const char* name, Enum value) {
@@ -236,10 +196,16 @@ void check_either_direction(const Norm& norm, const Operands& operands) {
   check_enumerator("op", norm.op);
   check_enumerator("eps_mode", norm.eps_mode);
   check_enumerator("activation", norm.activation);
+  check_enumerator("gate_activation", norm.gate_activation);
+  if (norm.dtype) check_enumerator("dtype", *norm.dtype);
+  if (norm.total_dtype) check_enumerator("total_dtype", *norm.total_dtype);
+  if (norm.total_dtype && is_8_bit(*norm.total_dtype)) {
+    refuse("total_dtype must be a float of 16 bits or more, got ", name_of(*norm.total_dtype));
+  }
   if (!(std::isfinite(norm.eps) && norm.eps >= 0)) {
     refuse("eps must be finite and not negative, got ", norm.eps);
   }
-  if (norm.op == Operator::rms && !std::isfinite(norm.weight_offset)) {
+  if (has_weight_offset(norm.op) && !std::isfinite(norm.weight_offset)) {
     refuse("weight_offset must be finite, got ", norm.weight_offset);
   }
   check_operands(norm, operands);
@@ -248,58 +214,12 @@ void check_either_direction(const Norm& norm, const Operands& operands) {
 
 }  // namespace
 
-AxisSet reduced_axes(const Norm& norm, const Array& x) {
-  if (norm.axes.empty()) refuse("axis is empty; it must name at least one axis of x");
-  AxisSet set = 0;
-  for (int64_t given : norm.axes) {
-    const int axis = checked_axis("axis", given, x);
-    if (contains(set, axis)) refuse("axis ", axis, " is repeated; name each axis once");
-    set |= AxisSet{1} << axis;
-  }
-  return set;
-}
-
-int channel_axis(const Norm& norm, const Array& x) {
-  if (x.ndim < 2) refuse("x has shape ", Shape(x), ", but needs a batch axis and a channel_axis");
-  const int axis = checked_axis("channel_axis", norm.channel_axis, x);
-  if (axis == 0) refuse("channel_axis ", norm.channel_axis, " is the batch; it may be any other");
-  return axis;
-}
-
-int64_t group_count(const Norm& norm, const Array& x) {
-  const int64_t channels = x.shape[channel_axis(norm, x)];
-  if (norm.op != Operator::group) return channels;
-  if (norm.num_groups <= 0 || channels % norm.num_groups != 0) {
-    refuse("num_groups must be positive and divide the ", channels, " channels, got ",
-           norm.num_groups);
-  }
-  return norm.num_groups;
-}
-
 std::vector<int64_t> statistics_shape(const Norm& norm, const Array& x) {
   check_enumerator("op", norm.op);
   if (!x) refuse("x is required");
   check_view({"x", x});
   const Shape shape = shape_of_statistics(norm, x);
   return {shape.lengths, shape.lengths + shape.ndim};
-}
-
-std::vector<int> statistics_axes(const Norm& norm, int ndim) {
-  if (ndim > Array::max_dims) refuse("x has more than 64 axes");
-  Array x;
-  std::fill_n(x.shape, x.ndim = ndim, 1);
-  std::vector<int> axes;
-  visit_statistics_axes(norm, x, [&](int axis) { axes.push_back(axis); });
-  return axes;
-}
-
-void describe_result(const Norm& norm, const Operands& operands, const OperandRow& row,
-                     Array& result) {
-  if (row.model != kNoMember) return make_dense_like(result, operands[row.model]);
-  const Shape shape = shape_of_statistics(norm, operands.x());
-  result.dtype = DType::float64;
-  std::copy_n(shape.lengths, result.ndim = shape.ndim, result.shape);
-  make_dense(result, c_order(result));
 }
 
 void check_running_variance(double count, bool unbiased) {
@@ -310,6 +230,13 @@ void check_running_variance(double count, bool unbiased) {
 
 void check(const Norm& norm, const Forward& a) {
   check_either_direction(norm, Operands(a));
+  if (a.gate && (a.bias || a.residual || is_quantized(norm))) {
+    refuse("gate cannot go with a bias, a residual or a quantized y");
+  }
+  if (is_quantized(norm) && bool(a.scale) == bool(a.fixed_scale)) {
+    refuse("a quantized y needs either a scale to write or a fixed one");
+  }
+  if (a.fixed_scale && norm.block) refuse("block cannot go with a given scale, which serves all");
   if (norm.op != Operator::batch) return;
   if (!(norm.momentum >= 0 && norm.momentum <= 1)) {
     refuse("momentum must be in [0, 1], got ", norm.momentum);
@@ -322,6 +249,9 @@ void check(const Norm& norm, const Forward& a) {
 
 void check(const Norm& norm, const Backward& a) {
   check_either_direction(norm, Operands(a));
+  if (is_quantized(norm)) refuse("dtype ", name_of(*norm.dtype), " quantizes, and has no gradient");
+  if (a.gate && (a.bias || a.dtotal || a.dx_copy))
+    refuse("gate cannot go with a bias or a residual");
   if (a.from_output && norm.op != Operator::l2) refuse("from_output is for the L2 norm alone");
 }
 

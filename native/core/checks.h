@@ -6,6 +6,9 @@
 
 namespace pynorm {
 
+// Null for a value that is none of the enumerators.
+const char* name_of(DType dtype);
+
 AxisSet reduced_axes(const Norm& norm, const Array& x);
 int channel_axis(const Norm& norm, const Array& x);
 int64_t group_count(const Norm& norm, const Array& x);

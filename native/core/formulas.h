@@ -14,8 +14,17 @@
 
 namespace pynorm {
 
-PYNORM_INLINE constexpr int64_t size_of(DType dtype) {
+PYNORM_INLINE constexpr bool is_8_bit(DType dtype) {
+  return dtype == DType::int8 || dtype == DType::float8_e4m3fn;
+}
+
+// Kernels use this one where they know that no 8-bit dtype can come.
+PYNORM_INLINE constexpr int64_t size_of_float(DType dtype) {
   return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
+}
+
+PYNORM_INLINE constexpr int64_t size_of(DType dtype) {
+  return is_8_bit(dtype) ? 1 : size_of_float(dtype);
 }
 
 PYNORM_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -66,15 +75,6 @@ PYNORM_INLINE double batch_variance(Moments batch, bool unbiased) {
 
 PYNORM_INLINE double running_average(double running, double batch, double momentum) {
   return (1 - momentum) * running + momentum * batch;
-}
-
-// ReLU passes a gradient where its stored result was positive, so not where the value before
-// rounding was at or below this. For bfloat16 it is a float32 subnormal.
-PYNORM_INLINE constexpr double relu_threshold(DType dtype) {
-  return dtype == DType::float16    ? 0x1p-25
-         : dtype == DType::bfloat16 ? 0x1p-134
-         : dtype == DType::float32  ? 0x1p-150
-                                    : 0;
 }
 
 }  // namespace pynorm

@@ -37,13 +37,17 @@ Order Order::slice(int first, int last) const {
   return result;
 }
 
-Order Order::with_innermost(AxisSet set) const {
+Order Order::among(AxisSet set) const {
   Order result;
-  for (bool member : {false, true}) {
-    for (int axis : *this) {
-      if (contains(set, axis) == member) result.push(axis);
-    }
+  for (int axis : *this) {
+    if (contains(set, axis)) result.push(axis);
   }
+  return result;
+}
+
+Order Order::followed_by(const Order& inner) const {
+  Order result = *this;
+  for (int axis : inner) result.push(axis);
   return result;
 }
 

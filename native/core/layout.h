@@ -18,8 +18,10 @@ struct Order {
   const int8_t* end() const { return axes + size; }
 
   Order slice(int first, int last) const;
+  Order among(AxisSet set) const;
+  Order followed_by(const Order& inner) const;
   // The members of `set` moved to the inner end, all else as it was.
-  Order with_innermost(AxisSet set) const;
+  Order with_innermost(AxisSet set) const { return among(~set).followed_by(among(set)); }
   // The same order for an array that has only the axes in `set`.
   Order restricted_to(AxisSet set) const;
 

@@ -2,7 +2,7 @@
 // loop over it, so they know no array by name.
 #pragma once
 
-#include "pynorm.h"
+#include "formulas.h"
 
 namespace pynorm {
 
@@ -19,10 +19,18 @@ constexpr OperatorSet kCentredNorms = kChannelNorms | set_of(Operator::layer);
 constexpr bool is_channel_norm(Operator op) { return set_of(op) & kChannelNorms; }
 constexpr bool is_centred(Operator op) { return set_of(op) & kCentredNorms; }
 
+constexpr bool has_weight_offset(Operator op) {
+  return op != Operator::l2 && op != Operator::batch;
+}
+
+inline bool is_quantized(const Norm& norm) { return norm.dtype && is_8_bit(*norm.dtype); }
+
 enum class ShapeRule {
   full,       // x's
-  parameter,  // x's normalized axes, or a value per channel or group
+  parameter,  // x's normalized axes, a value per channel or group, or one that broadcasts
   statistic,  // see statistics_shape()
+  scales,     // x's, with a value per block on the last axis; only where y is quantized
+  one_scale,  // a single value; likewise
 };
 
 enum class Role {
@@ -46,6 +54,7 @@ struct OperandRow {
   Member model = kNoMember;       // whose shape and dtype it has; without one, any dtype
   Member source = kNoMember;      // without which there is no such result
   Member accumulate = kNoMember;  // the bool that has it added to
+  std::optional<DType> Norm::* dtype = nullptr;  // the option that overrides the model's dtype
 };
 
 // The arrays of one call, by the rows of their table. x has the first. The optional inputs follow,
@@ -75,6 +84,7 @@ class Operands {
 
   // Whether the call has a place for this array.
   bool takes(const Norm& norm, const OperandRow& row) const {
+    if (row.shape >= ShapeRule::scales && !is_quantized(norm)) return false;
     return (set_of(norm.op) & row.operators) && (row.source == kNoMember || (*this)[row.source]);
   }
 

@@ -1,8 +1,9 @@
 // What a back end is asked to do: a checked call, reduced to a canonical shape.
 //
 // Every pointer is aligned to its dtype, and null where the array is not given or not wanted.
-// A full-size output (y, total, dx) has x's dtype and may be the very same elements as any
-// full-size input; nothing else overlaps. Inputs other than x may have any dtype.
+// A full-size output may be the very same elements as any full-size input; nothing else overlaps.
+// dx has x's dtype. Any other array may have any float dtype, and only a feature norm's y an 8-bit
+// one. The arithmetic is float64 if what is normalized is, and otherwise float32 or wider.
 #pragma once
 
 #include "formulas.h"
@@ -16,16 +17,22 @@ struct Vector {
   DType dtype = DType::float32;
 };
 
+// A weight or bias: one dense set of values, or one for each outer or sample.
+struct Parameter : Vector {
+  int64_t stride = 0;  // in elements, from a set to the next; zero if there is one
+};
+
+// Dense, with every set.
 struct ParameterGradient : Vector {
   bool accumulate = false;
 };
 
 // Layer, RMS and L2 norm: outer * inner statistics, each over `reduced` values. No extent is zero.
-// Weight and bias have `reduced` values; mean and rstd are dense (outer, inner).
+// A set of parameters has `reduced` values; mean and rstd are dense (outer, inner).
 struct FeatureShape {
   int64_t outer, inner, reduced;
-  // Rows: reduced_stride is 1 in every operand, and outer is 1 unless the rows are unevenly spaced.
-  // Otherwise columns: inner_stride is 1 in every operand.
+  // Rows: reduced_stride is 1 in every operand, and outer is 1 unless the rows are unevenly spaced
+  // or have several sets of parameters. Otherwise columns: inner_stride is 1 in every operand.
   bool rows;
 };
 
@@ -39,14 +46,29 @@ struct FeatureProblem {
   FeatureShape shape;
   Scaling scaling;
   FeatureOperand x;
-  Vector weight;
+  Parameter weight;
   double weight_offset;  // zero where there is no weight
+  // Whether each outer has parameters, and both gradients, of its own. A weight per sample makes
+  // outer the samples. One per head makes it the heads, which lie within inner in memory. One per
+  // token leaves inner = 1, and is as large as x.
+  bool parameters_per_outer;
+  FeatureOperand gate;  // never with a mean, a bias, a residual or an 8-bit y
+  GateActivation gate_activation;
+  bool gate_first;
+};
+
+// For an 8-bit y, which is always in rows. One of the pointers is given.
+struct Quantization {
+  int64_t block;  // divides `reduced`
+  float* scale;   // dense (outer, inner, reduced / block)
+  const float* fixed_scale;
 };
 
 struct FeatureForward : FeatureProblem {
-  Vector bias;
-  FeatureOperand residual, total;  // both or neither
+  Parameter bias;
+  FeatureOperand residual, total;  // both or neither; total is normalized as it is stored
   FeatureOperand y;
+  Quantization quantization;
   double *mean, *rstd;
 };
 
@@ -54,8 +76,9 @@ struct FeatureBackward : FeatureProblem {
   FeatureOperand dy, dtotal;
   const double *mean, *rstd;  // mean is null unless scaling.centred
   bool from_output;           // x is already normalized
-  FeatureOperand dx;
-  bool accumulate_dx;
+  FeatureOperand dx, dgate;
+  bool accumulate_dx, accumulate_dgate;
+  FeatureOperand dx_copy;  // only with dx, and never with a gate; nothing accumulates in it
   ParameterGradient dweight, dbias;
 };
 
@@ -78,7 +101,10 @@ struct ChannelProblem {
   // Batch norm across ranks, never frozen. Each rank sends 1 + 2 * channels values: its count per
   // channel, then the means and the m2 (forward) or the sums of dy and of dy * x̂ (backward).
   Exchange* exchange;
-  Vector x, weight, bias;
+  Vector x, skip;
+  Parameter weight, bias;
+  double weight_offset;        // zero where there is no weight
+  bool parameters_per_sample;  // and so are both gradients
   // Channels that share one value of each parameter and its gradient: 1 or the group size.
   int64_t channels_per_weight, channels_per_bias;
 };
@@ -97,8 +123,9 @@ struct ChannelForward : ChannelProblem {
 struct ChannelBackward : ChannelProblem {
   Vector dy;
   const double *mean, *rstd;
-  Vector dx;
-  bool accumulate_dx;
+  DType y_dtype;  // for relu_threshold()
+  Vector dx, dskip;
+  bool accumulate_dx, accumulate_dskip;
   ParameterGradient dweight, dbias;  // this rank's share
 };
 

@@ -31,10 +31,14 @@ const Array& Staging::output(const Array& array, bool usable, const Order& order
   return !array || usable ? array : replace(array, array.dtype, order, accumulate, true);
 }
 
+const Array& Staging::whole_input(const Array& array, bool usable, const Order& order) {
+  if (usable && !is_overwritten(array, false)) return array;
+  return replace(array, array.dtype, order, true, false);
+}
+
 Vector Staging::parameter(const Array& array, const Order& order) {
   if (!array) return {};
-  const bool usable = is_dense(array, order) && !is_overwritten(array, false);
-  return {usable ? array.data : replace(array, array.dtype, order, true, false).data, array.dtype};
+  return {whole_input(array, is_dense(array, order), order).data, array.dtype};
 }
 
 ParameterGradient Staging::gradient(const Array& array, const Order& order, bool accumulate) {
@@ -42,11 +46,9 @@ ParameterGradient Staging::gradient(const Array& array, const Order& order, bool
   return {{output(array, is_dense(array, order), order, accumulate).data, array.dtype}, accumulate};
 }
 
-const double* Staging::read_statistic(const Array& array, const Order& order) {
-  if (!array) return nullptr;
-  return static_cast<double*>(array.dtype == DType::float64
-                                  ? parameter(array, order).data
-                                  : replace(array, DType::float64, order, true, false).data);
+const void* Staging::read_as(DType dtype, const Array& array, const Order& order) {
+  if (!array || array.dtype == dtype) return parameter(array, order).data;
+  return replace(array, dtype, order, true, false).data;
 }
 
 double* Staging::write_statistic(const Array& array, const Order& order) {
@@ -56,26 +58,33 @@ double* Staging::write_statistic(const Array& array, const Order& order) {
                                      : replace(array, DType::float64, order, false, true).data);
 }
 
-void Staging::fill(double* statistic, int64_t count, double value) {
-  if (!statistic || count == 0) return;
-  workspace_.backend.fill({statistic, DType::float64}, count, value, workspace_.context);
+ParameterGradient Staging::summed_into(ParameterGradient to, int64_t outer, int64_t count,
+                                       int64_t inner) {
+  double* from = workspace_.take<double>(outer * count * inner);
+  sums_.push_front({from, outer, count, inner, to});
+  return {{from, DType::float64}};
 }
 
-void Staging::clear(const ParameterGradient& gradient, int64_t count) {
-  if (!gradient.data || gradient.accumulate || count == 0) return;
-  workspace_.backend.fill(gradient, count, 0, workspace_.context);
+void Staging::fill(Vector to, int64_t count, double value) {
+  if (to.data && count > 0) workspace_.backend.fill(to, count, value, workspace_.context);
+}
+
+void Staging::clear(const Array& array, bool accumulate) {
+  if (!accumulate) fill(gradient(array, memory_order(array), false), element_count(array), 0);
 }
 
 void Staging::finish() {
+  for (const MiddleSum& sum : sums_) workspace_.backend.sum(sum, workspace_.context);
   for (const Replacement& replacement : replacements_) {
-    if (replacement.destination) copy(replacement.array, *replacement.destination);
+    if (replacement.destination) copy(replacement.array, replacement.destination);
   }
 }
 
 const Array& Staging::replace(const Array& array, DType dtype, const Order& order, bool read,
                               bool write) {
-  replacements_.push_front({array, write ? &array : nullptr});
-  Array& dense = replacements_.front().array;
+  Replacement& replacement = replacements_.emplace_front();
+  if (write) replacement.destination = array;
+  Array& dense = replacement.array = array;
   int64_t bytes;
   if (__builtin_mul_overflow(element_count(array), size_of(dtype), &bytes)) throw std::bad_alloc();
   dense.data = workspace_.take<char>(bytes);

@@ -24,23 +24,34 @@ class Staging {
                      const Array* output = nullptr);
   const Array& output(const Array& array, bool usable, const Order& order, bool accumulate = false);
 
+  // An input that the kernels may read at any time, so that no output may be its elements.
+  const Array& whole_input(const Array& array, bool usable, const Order& order);
+
   // Small arrays, dense in `order`.
   Vector parameter(const Array& array, const Order& order);
   ParameterGradient gradient(const Array& array, const Order& order, bool accumulate);
-  const double* read_statistic(const Array& array, const Order& order);
+  const void* read_as(DType dtype, const Array& array, const Order& order);
+  const double* read_statistic(const Array& array, const Order& order) {
+    return static_cast<const double*>(read_as(DType::float64, array, order));
+  }
   double* write_statistic(const Array& array, const Order& order);
 
+  // An (outer, count, inner) gradient, which finish() sums over its middle axis into `to`.
+  ParameterGradient summed_into(ParameterGradient to, int64_t outer, int64_t count, int64_t inner);
+
   // The results of a call with no values to reduce.
-  void fill(double* statistic, int64_t count, double value);
-  void clear(const ParameterGradient& gradient, int64_t count);
+  void fill(Vector to, int64_t count, double value);
+  void fill(double* statistic, int64_t count, double value) {
+    fill({statistic, DType::float64}, count, value);
+  }
+  void clear(const Array& gradient, bool accumulate);
 
   // Copies replaced outputs to where the caller wants them.
   void finish();
 
  private:
   struct Replacement {
-    Array array;
-    const Array* destination;
+    Array array, destination;  // an input has none
   };
 
   const Array& replace(const Array& array, DType dtype, const Order& order, bool read, bool write);
@@ -52,6 +63,7 @@ class Staging {
   Outputs outputs_;
   bool outputs_are_blank_;
   std::forward_list<Replacement> replacements_;
+  std::forward_list<MiddleSum> sums_;  // the latest first, since it feeds an earlier one
 };
 
 }  // namespace pynorm

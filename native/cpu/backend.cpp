@@ -20,6 +20,8 @@ class CpuBackend final : public Backend {
     cpu::copy({&value, DType::float64, {count}, {0}}, {to.data, to.dtype, {count}});
   }
 
+  void sum(const MiddleSum& sum, const Context&) const override { cpu::solve(sum); }
+
   void* allocate(size_t bytes, const Context&) const override {
     void* block;
     if (posix_memalign(&block, cpu::kCacheLine, bytes) != 0) throw std::bad_alloc();

@@ -69,6 +69,8 @@ constexpr Form form_of(Activation activation) {
       return Form::channel_relu;
     case Activation::silu:
       return Form::channel_silu;
+    case Activation::gelu:
+      throw std::invalid_argument("the CPU has no GELU yet");
   }
   __builtin_unreachable();  // check() refuses any other value
 }

@@ -45,7 +45,8 @@ void copy_run(const Run& from, const Run& to, int64_t count) {
     copy_run(dense, to, count);
   } else {
     const int64_t size = size_of(to.dtype);
-    (size == 2   ? move_elements<2>
+    (size == 1   ? move_elements<1>
+     : size == 2 ? move_elements<2>
      : size == 4 ? move_elements<4>
                  : move_elements<8>)(from, to, count);
   }

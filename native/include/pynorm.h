@@ -8,13 +8,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 namespace pynorm {
 
-enum class DType { float32, float64, float16, bfloat16 };
+// The 8-bit ones are for a quantized y alone.
+enum class DType { float32, float64, float16, bfloat16, int8, float8_e4m3fn };
 
 // A view of memory that the caller owns, aligned to its dtype. Strides count elements and may be
 // zero or negative. A default-constructed Array stands for an argument that is not given.
@@ -41,7 +43,8 @@ Array dense_like(const Array& model, void* data);
 
 enum class Operator { layer, rms, l2, group, instance, batch };
 enum class EpsMode { add, max };
-enum class Activation { none, relu, silu };
+enum class Activation { none, relu, silu, gelu };
+enum class GateActivation { silu, sigmoid };
 
 // Scratch memory for one call. On a GPU it must be ordered on the call's stream: a block is
 // released as soon as the work that uses it has been queued.
@@ -94,7 +97,7 @@ struct Norm {
   double eps;
 
   std::vector<int64_t> axes{-1};    // layer, rms, l2
-  double weight_offset = 0;         // rms
+  double weight_offset = 0;         // layer, rms, group, instance
   EpsMode eps_mode = EpsMode::add;  // l2
 
   int64_t channel_axis = 1;                  // group, instance, batch
@@ -105,9 +108,17 @@ struct Norm {
   double momentum = 0.1;         // batch
   bool unbiased = true;          // batch
   Exchange* exchange = nullptr;  // batch; makes it a synchronized batch norm
+
+  std::optional<DType> dtype;        // of y, if not x's; layer and rms quantize to an 8-bit one
+  std::optional<DType> total_dtype;  // of total, if not x's
+  std::optional<int64_t> block;      // the values that share a quantized y's scale, if not a row
+
+  GateActivation gate_activation = GateActivation::silu;  // rms
+  bool gate_first = false;                                // rms: the gate multiplies x, and not y
 };
 
-// Only x and y are required. Outputs may overlap inputs, but not each other.
+// Only x and y are required. Outputs may overlap inputs, but not each other. A weight or bias with
+// more axes than it needs broadcasts against x, as in NumPy.
 struct Forward {
   Array x, weight, bias;
   Array residual, total;            // layer, rms: total = x + residual is what is normalized
@@ -117,6 +128,12 @@ struct Forward {
   Array variance;    // batch: the biased one that was used, which rstd loses where eps is larger
   // y and total hold nothing that a failed call must leave intact, so it may use them as scratch.
   bool outputs_are_blank = false;
+
+  Array skip;  // group, instance, batch: added before the activation
+  Array gate;  // rms, without a bias or residual
+  // A quantized y is round(clip(y / scale)), over the last axis. It needs one of these two:
+  Array scale;        // written: float32, x's shape with a value per block on the last axis
+  Array fixed_scale;  // read: one value
 };
 
 // dy, x and the statistics are required. A gradient that is not given is not computed.
@@ -127,6 +144,12 @@ struct Backward {
   Array dx, dweight, dbias;
   bool accumulate_dx = false, accumulate_dweight = false, accumulate_dbias = false;
   bool outputs_are_blank = false;  // of dx, as in Forward
+
+  Array skip, gate;  // the forward call's
+  Array dskip, dgate;
+  bool accumulate_dskip = false, accumulate_dgate = false;
+  // Layer, rms: this call's dx again, in any dtype, for an x and a residual that differ in theirs.
+  Array dx_copy;
 };
 
 void forward(const Norm& norm, const Forward& arrays, const Context& context = {});

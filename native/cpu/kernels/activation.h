@@ -3,6 +3,7 @@
 
 #include "cpu/simd/bundle.h"
 #include "cpu/tile.h"
+#include "stages.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 
