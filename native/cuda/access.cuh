@@ -61,8 +61,9 @@ void with_access(DType dtype, Packing packing, Function function) {
       return narrow(Tag<__nv_bfloat16>{});
     case DType::float64:
       return function(Tag<OneByOne<double>>{});
+    default:
+      throw std::invalid_argument("x must have a float dtype");
   }
-  throw std::invalid_argument("x has an unknown dtype");
 }
 
 // The packs that one thread takes, in rounds 0 to packs - 1. They hold `usual` values each, but for
@@ -127,7 +128,7 @@ class Line {
   // In elements: the first pack's offset, the step between rounds, and the end of the whole array.
   __device__ __forceinline__ Line(Vector array, int64_t first, int64_t step, int64_t end)
       : dtype_(array.dtype) {
-    const int64_t size = A::width == 1 ? size_of(dtype_) : sizeof(typename A::Stored);
+    const int64_t size = A::width == 1 ? size_of_float(dtype_) : sizeof(typename A::Stored);
     first_ = computed_once(static_cast<char*>(array.data) + first * size);
     end_ = static_cast<char*>(array.data) + end * size;
     step_ = step * size;

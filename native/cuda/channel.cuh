@@ -2,6 +2,7 @@
 #pragma once
 
 #include "merge.cuh"
+#include "stages.h"
 
 namespace pynorm::cuda {
 
@@ -51,6 +52,8 @@ class Activator {
         return each([&](int i) { z[i] = z[i] < 0 ? 0 : z[i]; });
       case Activation::silu:
         return each([&](int i) { z[i] *= sigmoid(z[i]); });
+      default:
+        return;
     }
   }
 
@@ -67,6 +70,8 @@ class Activator {
           const Real z = z_of(i), s = sigmoid(z);
           dy[i] *= s * fma(z, 1 - s, Real{1});
         });
+      default:
+        return;
     }
   }
 
@@ -115,7 +120,7 @@ inline bool is_interleaved(const ChannelProblem& problem) {
   constexpr int64_t tiny_plane = 32, large_batch = 64;
   const ChannelShape& shape = problem.shape;
   if (shape.outer > 1 && shape.inner < tiny_plane) return true;
-  const bool whole_packs = shape.inner * size_of(problem.x.dtype) % pack_bytes == 0;
+  const bool whole_packs = shape.inner * size_of_float(problem.x.dtype) % pack_bytes == 0;
   return !whole_packs && shape.outer >= large_batch &&
          shape.inner < launch_table.smallest_unaligned_plane;
 }

@@ -14,7 +14,7 @@ template <class Function>
 void with_channel_kernels(const ChannelProblem& problem, std::initializer_list<Vector> others,
                           bool backward, const Queue& queue, Function function) {
   const ChannelShape& shape = problem.shape;
-  const int width = pack_bytes / size_of(problem.x.dtype);
+  const int width = pack_bytes / size_of_float(problem.x.dtype);
   const bool interleaved = is_interleaved(problem);
   bool one_dtype = true, aligned = !misalignment(problem.x.data);
   for (const Vector& other : others) {

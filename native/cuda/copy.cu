@@ -34,14 +34,25 @@ struct CopyPlan {
   Axis axes[Array::max_dims];  // innermost first
 };
 
-// Values of one dtype move as they are. Others pass through float64, and are rounded once.
-__global__ void copy_kernel(const __grid_constant__ CopyPlan plan) {
+// As Scalar, for the 8-bit dtypes.
+struct Byte {
+  Byte() = default;
+  __device__ __forceinline__ Byte(Vector from, int64_t index)
+      : bits(static_cast<const uint8_t*>(from.data)[index]) {}
+  __device__ __forceinline__ void store(Vector to, int64_t index) const {
+    static_cast<uint8_t*>(to.data)[index] = bits;
+  }
+
+  uint8_t bits = 0;
+};
+
+template <class Value>
+__device__ __forceinline__ void copy_each(const CopyPlan& plan) {
   constexpr int in_flight = 4;
-  wait_for_previous_kernel();
   for (int64_t first = thread_in_grid(); first < plan.count;
        first += in_flight * threads_in_grid()) {
     const auto exists = [&](int n) { return first + n * threads_in_grid() < plan.count; };
-    Scalar values[in_flight];
+    Value values[in_flight];
     int64_t places[in_flight] = {};
 #pragma unroll
     for (int n = 0; n < in_flight; ++n) {
@@ -54,6 +65,12 @@ __global__ void copy_kernel(const __grid_constant__ CopyPlan plan) {
       if (exists(n)) values[n].store(plan.to, places[n]);
     }
   }
+}
+
+// Values of one dtype move as they are. Others pass through float64, and are rounded once.
+__global__ void copy_kernel(const __grid_constant__ CopyPlan plan) {
+  wait_for_previous_kernel();
+  is_8_bit(plan.to.dtype) ? copy_each<Byte>(plan) : copy_each<Scalar>(plan);
 }
 
 __global__ void fill_kernel(const Vector to, int64_t count, double value) {

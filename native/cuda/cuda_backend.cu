@@ -25,6 +25,9 @@ class CudaBackend final : public Backend {
   void fill(Vector to, int64_t count, double value, const Context& context) const override {
     cuda::fill(to, count, value, Queue(context));
   }
+  void sum(const MiddleSum& values, const Context& context) const override {
+    cuda::sum(values, Queue(context));
+  }
 
   void* allocate(size_t bytes, const Context& context) const override {
     const DeviceGuard guard(context.device);

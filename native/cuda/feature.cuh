@@ -86,7 +86,7 @@ template <class Function>
 void with_feature_access(const FeatureProblem& problem,
                          std::initializer_list<FeatureOperand> operands, Function function) {
   const FeatureShape& shape = problem.shape;
-  const int64_t width = pack_bytes / size_of(problem.x.dtype);
+  const int64_t width = pack_bytes / size_of_float(problem.x.dtype);
   const int64_t adjacent = shape.rows ? shape.reduced : shape.inner;
   const int64_t apart = shape.rows ? shape.inner : shape.reduced;
   bool in_packs = adjacent % width == 0 || adjacent >= launch_table.shortest_unaligned;

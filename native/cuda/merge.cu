@@ -1,5 +1,6 @@
 #include "launch_table.h"
 #include "merge.cuh"
+#include "operators.h"
 
 namespace pynorm::cuda {
 
@@ -239,8 +240,8 @@ __global__ void __launch_bounds__(merge_block)
         correction_from<Real>(output.scaling, sums[0] * weight, sums[1] * weight,
                               output.scaling.clamped ? output.rstd[team.index()] : 0);
   }
-  store_gradient(output.dbias, group.number, sums[0]);
-  store_gradient(output.dweight, group.number, sums[1]);
+  store_gradient(output.dbias, team.index(), sums[0]);
+  store_gradient(output.dweight, team.index(), sums[1]);
 }
 
 template <class Real>
@@ -280,6 +281,14 @@ void merge_sums(const std::vector<SumsToMerge<Real>>& merges, const Queue& queue
   if (!merges[0].output.corrections) return;
   queue.launch(merge_rank_sums_kernel<Real>, thread_per(mine.channels), gathered,
                ranks.exchange->size(), merges[0].output);
+}
+
+// As a merge whose groups are single channels.
+void sum(const MiddleSum& values, const Queue& queue) {
+  merge_sums<double>({{{const_cast<double*>(values.from)},
+                       {values.outer, values.count, values.inner, 1, values.inner},
+                       {{}, values.to}}},
+                     queue);
 }
 
 template <class Real>

@@ -14,5 +14,6 @@ void run(const ChannelBackward&, const Queue&, Workspace&);
 void copy(const Array& from, const Array& to, const Queue&);
 void copy(Vector from, Vector to, int64_t count, const Queue&);
 void fill(Vector to, int64_t count, double value, const Queue&);
+void sum(const MiddleSum&, const Queue&);
 
 }  // namespace pynorm::cuda

@@ -1,4 +1,4 @@
-// The four dtypes in device memory, and packs of them that move in one instruction.
+// The four float dtypes in device memory, and packs of them that move in one instruction.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -41,6 +41,8 @@ __device__ __forceinline__ void with_dtype(DType dtype, Function function) {
       return function(Tag<__half>{});
     case DType::float64:
       return function(Tag<double>{});
+    default:  // no kernel does arithmetic on 8 bits
+      return;
   }
 }
 
@@ -147,7 +149,7 @@ class Scalar {
   __device__ __forceinline__ Scalar(Vector vector, int64_t index)
       : dtype_(vector.dtype), exists_(vector.data) {
     if (!exists_) return;
-    const int64_t size = size_of(dtype_);
+    const int64_t size = size_of_float(dtype_);
     const void* const address = static_cast<const char*>(vector.data) + index * size;
     if (size == 2) low_ = *static_cast<const uint16_t*>(address);
     if (size >= 4) low_ = static_cast<const uint32_t*>(address)[0];
@@ -166,7 +168,7 @@ class Scalar {
 
   __device__ __forceinline__ void store(Vector to, int64_t index) const {
     if (to.dtype != dtype_) return write(to, index, as<double>());
-    const int64_t size = size_of(dtype_);
+    const int64_t size = size_of_float(dtype_);
     void* const address = static_cast<char*>(to.data) + index * size;
     if (size == 2) *static_cast<uint16_t*>(address) = low_;
     if (size == 4) *static_cast<uint32_t*>(address) = low_;

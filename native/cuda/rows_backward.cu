@@ -29,7 +29,7 @@ struct RowStep {
       const int64_t usual =
           rows / problem.shape.inner * operand.outer_stride + inner * operand.inner_stride;
       const int64_t carry = operand.outer_stride - problem.shape.inner * operand.inner_stride;
-      return {usual * size_of(operand.dtype), (usual + carry) * size_of(operand.dtype)};
+      return {usual * size_of_float(operand.dtype), (usual + carry) * size_of_float(operand.dtype)};
     };
     x = bytes(problem.x), dy = bytes(problem.dy), dtotal = bytes(problem.dtotal),
     dx = bytes(problem.dx);
@@ -302,7 +302,7 @@ Teams plan_teams(const FeatureShape& shape, const Device& device) {
 // As few as keep the device full, in whole waves of blocks with equal shares.
 int64_t count_partial_rows(const Teams& teams, int64_t resident_blocks, DType dtype) {
   // Beyond this many rows for a team, rounding in its running sums could near the accuracy bound.
-  const int64_t most_rows = size_of(dtype) == 2 ? 1024 : 64;
+  const int64_t most_rows = size_of_float(dtype) == 2 ? 1024 : 64;
   const int64_t wave = std::max<int64_t>(resident_blocks / teams.parts.value(), 1);
   const int64_t rows = round_up(ceil_div(teams.batches, most_rows), wave);
   return ceil_div(teams.batches, ceil_div(teams.batches, rows));

@@ -6,6 +6,7 @@
 #include "frames.h"
 #include "intrinsics.cuh"
 #include "queue.h"
+#include "streams.h"
 
 namespace pynorm::cuda {
 
@@ -104,16 +105,8 @@ uint64_t Alarm::last_finished() const {
   return last;
 }
 
-bool is_capturing(const Context& context) {
-  const DeviceGuard guard(context.device);
-  cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status),
-        "query the stream");
-  return status != cudaStreamCaptureStatusNone;
-}
-
 void download(const void* from, void* to, size_t bytes, const Context& context) {
-  if (is_capturing(context)) {
+  if (streams::is_capturing(context.device, context.stream)) {
     throw CommunicatorError(
         "this exchange must wait for the GPU, which a CUDA graph cannot capture. Use NCCL, and run "
         "every layer once before the capture");

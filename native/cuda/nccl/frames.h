@@ -66,6 +66,4 @@ struct FramedExchange {
 void download(const void* from, void* to, size_t bytes, const Context&);
 void upload(const void* from, void* to, size_t bytes, const Context&);
 
-bool is_capturing(const Context&);
-
 }  // namespace pynorm::cuda

@@ -5,6 +5,7 @@
 
 #include "nccl_communicator.h"
 #include "queue.h"
+#include "streams.h"
 
 namespace pynorm::cuda::nccl {
 namespace {
@@ -105,7 +106,7 @@ void Communicator::queue(const char* action, void* callers_stream, Call call) {
   const DeviceGuard guard(device_);
   const cudaStream_t stream = usable_from_any_thread(callers_stream);
   const Context context = cuda_context(device_, stream);
-  const bool capturing = is_capturing(context);
+  const bool capturing = streams::is_capturing(device_, stream);
   Lock lock(mutex_);
   check_locked();
   captured_ |= capturing;
