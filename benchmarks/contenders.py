@@ -1,30 +1,29 @@
 """Each library's way of running a workload. A contender gives a function per mode that it has:
-"fwd" returns y, and "step" returns y and dx after finding all the gradients.
+"fwd" returns y, or if it is quantized q and the scale. "step" returns y and dx after finding all
+the gradients.
 """
 
-import ctypes
 import functools
-import os
-import subprocess
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from workloads import Workload, aligned
+from workloads import FUSED, LIMITS, Workload
 
 import pynorm
 from pynorm._ops._vjp import backward_arguments
 
 Arrays = dict[str, np.ndarray]
 Modes = dict[str, Callable[[], Any]]
-LEARNED = ("x", "residual", "weight", "bias")
+LEARNED = ("x", "residual", "gate", "skip", "weight", "bias")
+_LEAST_SCALE = float(np.finfo(np.float32).tiny)
 
 
 def ours(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
     arguments = arrays | work.options()
     forward = functools.partial(getattr(pynorm, work.operator), **arguments)
+    if work.quantized:
+        return {"fwd": forward}
     backward = getattr(pynorm, f"{work.operator}_backward")
     remembered = backward_arguments(arguments)
 
@@ -41,67 +40,73 @@ def ours(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
     return {"fwd": forward, "step": step}
 
 
-@functools.cache
-def _floor_library() -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("floor.cpp"), Path(folder, "floor.so")
-        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", built], check=True)
-        return ctypes.CDLL(str(built))
-
-
-def at_the_floor(kind: str, *operands: np.ndarray, streaming: bool) -> Callable[[], None]:
-    """A function that copies or adds the bits of the first operands into the last."""
-    addresses = [array.ctypes.data_as(ctypes.c_void_p) for array in operands]
-    options = ctypes.c_int64(operands[0].nbytes), ctypes.c_bool(streaming), pynorm.get_num_threads()
-    return functools.partial(getattr(_floor_library(), f"floor_{kind}"), *addresses, *options)
-
-
-def floor(work: Workload, arrays: Arrays, dy: np.ndarray, streaming: bool) -> Modes:
-    """A copy of x, and of the residual; for a step, also dx = x + dy."""
-    inputs = [arrays[name] for name in ("x", "residual") if name in arrays]
-    copies = [at_the_floor("copy", each, aligned(each), streaming=streaming) for each in inputs]
-    step = [*copies, at_the_floor("add", arrays["x"], dy, aligned(dy), streaming=streaming)]
-    return {"fwd": lambda: [call() for call in copies], "step": lambda: [call() for call in step]}
-
-
 def torch_forward(work: Workload) -> Callable[..., Any]:
+    """The workload as a model would write it. It takes the arrays in their order."""
+    import torch
     import torch.nn.functional as F
 
-    def channel_norm(x: Any, weight: Any, bias: Any, mean: Any = None, variance: Any = None) -> Any:
+    def norm(x: Any, weight: Any = None, bias: Any = None, *running: Any) -> Any:
         if work.operator == "group_norm":
-            y = F.group_norm(x, work.groups, weight, bias, work.eps)
-        elif work.operator == "instance_norm":
-            y = F.instance_norm(x, weight=weight, bias=bias, eps=work.eps)
-        else:
-            y = F.batch_norm(x, mean, variance, weight, bias, work.training, eps=work.eps)
-        return getattr(F, work.activation)(y) if work.activation else y
-
-    def feature_norm(x: Any, *parameters: Any) -> Any:
+            return F.group_norm(x, work.groups, weight, bias, work.eps)
+        if work.operator == "instance_norm":
+            return F.instance_norm(x, weight=weight, bias=bias, eps=work.eps)
+        if work.operator == "batch_norm":
+            mean, variance = running or (None, None)
+            return F.batch_norm(x, mean, variance, weight, bias, work.training, eps=work.eps)
         if work.operator == "l2_normalize":
             return F.normalize(x, dim=work.axis, eps=work.eps)
-        if work.axis == -1:
-            return function(x, length, *parameters, work.eps)
-        return function(x.movedim(work.axis, -1), length, *parameters, work.eps).movedim(
-            -1, work.axis
-        )
+        rows = x if work.axis == -1 else x.movedim(work.axis, -1)
+        if "rms" in work.operator:
+            y = F.rms_norm(rows, length, weight, work.eps)
+        else:
+            y = F.layer_norm(rows, length, weight, bias, work.eps)
+        return y if work.axis == -1 else y.movedim(-1, work.axis)
 
-    def fused(x: Any, residual: Any, *parameters: Any) -> Any:
+    def activated(y: Any) -> Any:
+        return getattr(F, work.activation)(y) if work.activation else y
+
+    def plain(x: Any, *parameters: Any) -> Any:
+        return activated(norm(x, *parameters))
+
+    def modulated(x: Any, weight: Any, bias: Any) -> Any:
+        return activated(norm(x) * (1 + weight) + bias)
+
+    def with_skip(x: Any, skip: Any, *parameters: Any) -> Any:
+        return activated(norm(x, *parameters) + skip)
+
+    def gated(x: Any, gate: Any, weight: Any) -> Any:
+        return norm(x, weight) * F.silu(gate)
+
+    def with_residual(x: Any, residual: Any, *parameters: Any) -> Any:
         total = x + residual
-        return feature_norm(total, *parameters), total
+        if work.total_dtype:
+            return norm(total, *(each.to(total.dtype) for each in parameters)).to(x.dtype), total
+        return norm(total, *parameters), total
 
-    function, length = (
-        F.rms_norm if "rms" in work.operator else F.layer_norm,
-        (work.shape[work.axis],),
-    )
-    return channel_norm if work.per_channel else fused if work.fused else feature_norm
+    def quantized(x: Any, weight: Any) -> Any:
+        y, limit = norm(x.float(), weight.float()), LIMITS[work.quantized]
+        scale = (y.abs().amax(-1, keepdim=True) / limit).clamp(min=_LEAST_SCALE)
+        q = (y / scale).clamp(-limit, limit)
+        q = q.round() if work.quantized == "int8" else q
+        return q.to(getattr(torch, work.quantized)), scale
+
+    length = (work.shape[work.axis],)
+    forms = {
+        modulated: work.modulated,
+        with_skip: work.skip,
+        gated: work.gated,
+        with_residual: work.fused,
+        quantized: work.quantized,
+    }
+    return next(filter(forms.get, forms), plain)
 
 
 def pytorch(work: Workload, arrays: Arrays, dy: np.ndarray, compiled: bool) -> Modes:
     import torch
 
     def tensor(array: np.ndarray) -> Any:
-        shared = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, work.dtype))
+        dtype = getattr(torch, array.dtype.name)
+        shared = torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
         return shared.movedim(work.axis, 1) if work.per_channel and array.ndim > 1 else shared
 
     forward = torch_forward(work)
@@ -109,6 +114,8 @@ def pytorch(work: Workload, arrays: Arrays, dy: np.ndarray, compiled: bool) -> M
         torch.compiler.reset()
         forward = torch.compile(forward, dynamic=False)
     plain = [tensor(array) for array in arrays.values()]
+    if work.quantized:
+        return {"fwd": lambda: forward(*plain)}
     tracked = [tensor(array).requires_grad_(name in LEARNED) for name, array in arrays.items()]
     learned = [each for each in tracked if each.requires_grad]
     incoming = (tensor(dy), plain[1]) if work.fused else tensor(dy)
@@ -137,23 +144,34 @@ def jax_jit(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
 
     def forward(learned: dict[str, Any], fixed: dict[str, Any]) -> Any:
         along = [-1 if a == axis else 1 for a in range(len(work.shape))]
-        vectors = {
-            n: a.astype(wide).reshape(along) for n, a in (learned | fixed).items() if a.ndim == 1
+        given = {
+            name: (array.reshape(along) if array.ndim == 1 else array).astype(wide)
+            for name, array in (learned | fixed).items()
         }
         total = learned["x"] + learned["residual"] if work.fused else learned["x"]
         x = total.astype(wide).reshape(shape)
         if not work.training:
-            x, square = x - vectors["running_mean"], vectors["running_var"]
+            x, square = x - given["running_mean"], given["running_var"]
         elif work.operator == "l2_normalize":
             square = jnp.sum(x * x, axes, keepdims=True)
         else:
             x = x if "rms" in work.operator else x - jnp.mean(x, axes, keepdims=True)
             square = jnp.mean(x * x, axes, keepdims=True)
         y = (x * jax.lax.rsqrt(square + work.eps)).reshape(work.shape)
-        y = y * vectors["weight"] if "weight" in vectors else y
-        y = y + vectors["bias"] if "bias" in vectors else y
-        y = (getattr(jax.nn, work.activation)(y) if work.activation else y).astype(total.dtype)
-        return (y, total) if work.fused else (y,)
+        if "weight" in given:
+            y = y * (1 + given["weight"] if work.modulated else given["weight"])
+        y = y + given["bias"] if "bias" in given else y
+        y = y + given["skip"] if work.skip else y
+        y = y * jax.nn.silu(given["gate"]) if work.gated else y
+        y = getattr(jax.nn, work.activation)(y) if work.activation else y
+        if work.quantized:
+            return quantize(y, LIMITS[work.quantized])
+        return (y.astype(work.dtype), total) if work.fused else (y.astype(work.dtype),)
+
+    def quantize(y: Any, limit: int) -> Any:
+        scale = jnp.maximum(jnp.abs(y).max(-1, keepdims=True) / limit, _LEAST_SCALE)
+        q = jnp.clip(y / scale, -limit, limit)
+        return (q.round() if work.quantized == "int8" else q).astype(work.quantized), scale
 
     def both(learned: dict[str, Any], fixed: dict[str, Any], dy: Any) -> Any:
         results, pullback = jax.vjp(lambda each: forward(each, fixed), learned)
@@ -167,15 +185,17 @@ def jax_jit(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
         results, gradients = jax.block_until_ready(fast_both(learned, fixed, incoming))
         return results[0], gradients["x"]
 
+    if work.quantized:
+        return {"fwd": lambda: jax.block_until_ready(fast_forward(learned, fixed))}
     return {"fwd": lambda: fast_forward(learned, fixed)[0].block_until_ready(), "step": step}
 
 
 def onnx_runtime(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
-    """Forward only, and only where it has a kernel for the dtype."""
+    """Forward only, and only where it has a kernel for the operator and the dtype."""
     import onnxruntime
     from onnx import helper, numpy_helper
 
-    if work.dtype == "bfloat16":
+    if work.dtype == "bfloat16" or work in FUSED:
         return {}
     nodes: list[Any] = []
 
@@ -238,16 +258,3 @@ PEERS: dict[str, Contender] = {
     "jax": jax_jit,
     "onnx": onnx_runtime,
 }
-FLOORS: dict[str, Contender] = {
-    "cached floor": functools.partial(floor, streaming=False),
-    "streaming floor": functools.partial(floor, streaming=True),
-}
-
-
-def as_numpy(work: Workload, result: Any) -> np.ndarray:
-    """Any contender's full-size result, as float64 in x's order of axes."""
-    if hasattr(result, "detach"):
-        result = result.detach().double()
-        result = result.movedim(1, work.axis) if work.per_channel else result
-        return result.numpy()
-    return np.asarray(result).astype(np.float64)

@@ -5,69 +5,67 @@ import importlib.metadata
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import checks
 import contenders
-import numpy as np
 import report
 import timing
 import workloads
+from floor import FLOORS
 from tqdm import tqdm
 from workloads import Workload
 
 import pynorm
-from pynorm._verify import _accuracy
+from pynorm import _core
 
 PACKAGES = {"eager": "torch", "compile": "torch", "jax": "jax", "onnx": "onnxruntime"}
-WRONG = 0.1  # a peer with a larger error in y is not computing the operator, so it is not timed
+MODES = ["fwd", "step"]
 
 
-def measure(work: Workload, peers: list[str], rounds: int) -> list[dict[str, Any]]:
+def measure(work: Workload, options: argparse.Namespace) -> Iterator[tuple[str, report.Row]]:
+    """A row for each mode and instruction set. The sets share the times of peers and floor."""
     arrays, dy = work.arrays()
-    arguments = arrays | work.options()
-    call = (work.operator, arguments, dy, arrays.get("residual"))
-    for name, found in _accuracy.judge(*call, _accuracy.run(*call)).items():
-        if not found.error <= found.bound:
-            raise SystemExit(f"{work}: {name} has {found}")
-
-    makers = {"pynorm": contenders.ours} | {name: contenders.PEERS[name] for name in peers}
+    makers = {"pynorm": contenders.ours} | {name: contenders.PEERS[name] for name in options.peers}
     entrants = {name: make(work, arrays, dy) for name, make in makers.items()}
-    exact = getattr(pynorm.reference, work.operator)(**arguments)
-    exact = (exact[0] if work.fused else exact).astype(np.float64)
-    floors = {name: make(work, arrays, dy) for name, make in contenders.FLOORS.items()}
+    errors = {}
+    if options.check:
+        _core.set_isa(options.isas[0])  # the tests hold the others to the same bounds
+        errors = checks.compare(work, entrants, checks.require_bounds(work, arrays, dy))
+    ours = entrants.pop("pynorm")
+    entrants |= dict.fromkeys(options.isas, ours)
+    entrants |= {name: make(work, arrays, dy) for name, make in FLOORS.items()}
 
-    rows = []
-    for mode in "fwd", "step":
+    def choose_isa(name: str) -> None:
+        if name in options.isas:
+            _core.set_isa(name)
+
+    for mode in filter(ours.__contains__, options.modes):
         calls = {name: modes[mode] for name, modes in entrants.items() if mode in modes}
-        errors = {}
-        for name, run in calls.items():
-            y = contenders.as_numpy(work, run() if mode == "fwd" else run()[0])
-            errors[name] = float(np.abs(y - exact).max() / np.abs(exact).max())
-        calls = {name: run for name, run in calls.items() if errors[name] < WRONG}
-        seconds = timing.medians(calls | {n: modes[mode] for n, modes in floors.items()}, rounds)
-        seconds["floor"] = min(seconds.pop(name) for name in floors)
-        rows.append(
-            {
-                "case": str(work),
-                "mode": mode,
-                "bytes": work.nbytes,
-                "seconds": seconds,
-                "errors": errors,
-            }
-        )
-    return rows
+        seconds = timing.medians(calls, options.rounds, before_turn=choose_isa)
+        others = {name: seconds[name] for name in options.peers if name in seconds}
+        others["floor"] = min(seconds[name] for name in FLOORS)
+        row = {"case": str(work), "mode": mode, "bytes": work.nbytes, "errors": errors}
+        for isa in options.isas:
+            yield isa, row | {"seconds": others | {"pynorm": seconds[isa]}}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, info = argparse.ArgumentParser(description=__doc__), pynorm.info()
     add = parser.add_argument
-    add("--random", type=int, metavar="N", help="draw N shapes in place of the suite")
+    cases = parser.add_mutually_exclusive_group().add_argument
+    cases("--fused", action="store_true", help="run the fused forms in place of the suite")
+    cases("--random", type=int, metavar="N", help="draw N shapes in place of the suite")
     add("--seed", type=int, default=0, help="of the random shapes")
     add("--filter", default="", metavar="REGEX", help="run the cases whose names match")
     add("--peers", nargs="*", choices=list(PACKAGES), default=list(PACKAGES))
+    add("--modes", nargs="+", choices=MODES, default=MODES)
+    add("--isas", nargs="+", choices=info["available_isas"], default=[info["isa"]])
+    add("--no-check", dest="check", action="store_false", help="do not check results: a quick look")
     add("--threads", type=int, help="run everyone on this many cores (default: all)")
-    add("--rounds", type=int, default=7, help="turns that each contender takes")
+    add("--rounds", type=int, default=5, help="turns that each contender takes")
     add("--default-allocator", action="store_true", help="time page faults too")
     add("--json", type=Path, metavar="FILE", help="write the results")
     add("--chart", type=Path, metavar="FILE", help="draw the results, as .png or .svg")
@@ -83,19 +81,20 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         pynorm.set_num_threads(arguments.threads)
     if {"eager", "compile"} & set(arguments.peers):
         importlib.import_module("torch").set_num_threads(pynorm.get_num_threads())
-    chosen = (
-        workloads.draw(arguments.random, arguments.seed) if arguments.random else workloads.SUITE
-    )
+    chosen = workloads.FUSED if arguments.fused else workloads.SUITE
+    if arguments.random:
+        chosen = workloads.draw(arguments.random, arguments.seed)
     chosen = [work for work in chosen if re.search(arguments.filter, str(work))]
     if not chosen:
         raise SystemExit(f"no case's name matches {arguments.filter!r}")
     versions = {name: importlib.metadata.version(PACKAGES[name]) for name in arguments.peers}
-    rows = []
+    runs: dict[str, list[report.Row]] = {isa: [] for isa in arguments.isas}
     for work in (progress := tqdm(chosen, unit="case", disable=None)):
         progress.set_description(str(work))
-        rows += measure(work, arguments.peers, arguments.rounds)
+        for isa, row in measure(work, arguments):
+            runs[isa].append(row)
     allocator = "default" if arguments.default_allocator else "memory kept"
-    return {"machine": timing.machine(), "peers": versions, "allocator": allocator, "rows": rows}
+    return {"machine": timing.machine(), "peers": versions, "allocator": allocator, "runs": runs}
 
 
 def main() -> None:
@@ -103,7 +102,7 @@ def main() -> None:
     results = json.loads(arguments.show.read_text()) if arguments.show else run(arguments)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.table(results), report.summary(results), sep="\n\n")
+    print(report.text(results))
     if arguments.chart:
         report.chart(results, arguments.chart)
 

@@ -1,5 +1,6 @@
-// The memory floor: a threaded copy and a threaded sum, with cached or streaming stores.
+// The memory floor: a threaded sum of one to four arrays, with cached or streaming stores.
 // Compiled with -march=native. The output starts on a cache line.
+#include <array>
 #include <cstdint>
 #include <cstring>
 
@@ -29,26 +30,27 @@ Vector load(const char* from, int64_t index) {
   return v;
 }
 
-template <class Value>
-void fill(char* out, int64_t bytes, bool streaming, int threads, Value value) {
+template <int kTerms>
+void sum(const char* const* terms, char* out, int64_t bytes, bool streaming, int threads) {
   Vector* to = reinterpret_cast<Vector*>(out);
-#pragma omp parallel for num_threads(threads) firstprivate(to, value)
+  const char* from[kTerms];
+  std::memcpy(from, terms, sizeof from);
+#pragma omp parallel for num_threads(threads) firstprivate(to, from)
   for (int64_t i = 0; i < bytes / int64_t{sizeof(Vector)}; ++i) {
+    Vector value = load(from[0], i);
+    for (int term = 1; term < kTerms; ++term) value += load(from[term], i);
     if (streaming) {
-      stream(to + i, value(i));
+      stream(to + i, value);
     } else {
-      to[i] = value(i);
+      to[i] = value;
     }
   }
 }
 
 }  // namespace
 
-extern "C" void floor_copy(const char* a, char* out, int64_t bytes, bool streaming, int threads) {
-  fill(out, bytes, streaming, threads, [a](int64_t i) { return load(a, i); });
-}
-
-extern "C" void floor_add(const char* a, const char* b, char* out, int64_t bytes, bool streaming,
-                          int threads) {
-  fill(out, bytes, streaming, threads, [a, b](int64_t i) { return load(a, i) + load(b, i); });
+extern "C" void floor_sum(const char* const* terms, int count, char* out, int64_t bytes,
+                          bool streaming, int threads) {
+  constexpr std::array kSums{sum<1>, sum<2>, sum<3>, sum<4>};
+  kSums.at(count - 1)(terms, out, bytes, streaming, threads);
 }

@@ -12,7 +12,9 @@ from typing import Any
 from unittest import mock
 
 import contenders
+import floor
 import numpy as np
+import report
 import timing
 from workloads import Workload, aligned
 
@@ -30,6 +32,17 @@ LARGE = [
     Workload("group_norm", (512, 2048, 4, 4), axis=1, groups=32),
     Workload("batch_norm", (2**14, 1024), axis=1),
     Workload("batch_norm", (32, 2**19), axis=1),
+]
+# Also 64 MiB, where a few values per channel are more than x.
+WIDE = [
+    Workload("group_norm", (2, 2**23), axis=1, groups=1),
+    Workload("group_norm", (16, 2**21), "bfloat16", axis=1, groups=32),
+]
+# 256 KiB each, which is work for a thread or two.
+SMALL = [
+    Workload("layer_norm", (64, 1024)),
+    Workload("group_norm", (1, 32, 32, 64), groups=32),
+    Workload("batch_norm", (16, 16, 16, 16), axis=1),
 ]
 # 1 MiB each, where the cost of a call shows, and then 4 MiB.
 IN_CACHE = [
@@ -65,15 +78,24 @@ def _extra_memory(work: Workload) -> float:
     return 100 * max(1024 * (_kib("VmHWM") - before) - statistics, 0) / work.nbytes
 
 
-def memory() -> Iterator[Result]:
-    """Working memory of a forward and a backward call, in percent of x"""
-    # The new processes give freed memory back, or it would hide what they take later.
+def _in_new_processes(works: list[Workload]) -> Iterator[Result]:
+    # They give freed memory back, or it would hide what they take later.
     returning = {"MALLOC_MMAP_MAX_": "65536", "MALLOC_TRIM_THRESHOLD_": "0"}
     with (
         mock.patch.dict(os.environ, returning),
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
     ):
-        yield from zip(map(str, LARGE), pool.map(_extra_memory, LARGE, 1), strict=True)
+        yield from zip(map(str, works), pool.map(_extra_memory, works, 1), strict=True)
+
+
+def memory() -> Iterator[Result]:
+    """Working memory of a step on 64 MiB, beyond inputs and outputs, in percent of x"""
+    return _in_new_processes(LARGE)
+
+
+def wide_memory() -> Iterator[Result]:
+    """Working memory of a step of group norm with millions of channels, in percent of x"""
+    return _in_new_processes(WIDE)
 
 
 def _ratio(slower: Callable[[], Any], faster: Callable[[], Any], rounds: int = 9) -> float:
@@ -82,7 +104,7 @@ def _ratio(slower: Callable[[], Any], faster: Callable[[], Any], rounds: int = 9
 
 
 def growth() -> Iterator[Result]:
-    """Time of a step on ten times the samples, over the time on these"""
+    """Time of a step on 640 MiB, over the time on 64 MiB"""
     for work in LARGE[0], LARGE[6]:
         arrays, dy = work.arrays()
         tenfold = arrays | {"x": aligned(np.tile(arrays["x"], (10, 1)))}
@@ -90,21 +112,29 @@ def growth() -> Iterator[Result]:
         yield str(work), _ratio(more, contenders.ours(work, arrays, dy)["step"], 5)
 
 
-def threads() -> Iterator[Result]:
-    """Speed-up of a step on two threads over one"""
+def _on_threads(works: list[Workload], first: int, second: int) -> Iterator[Result]:
+    """The time of a step on the first number of threads, over that on the second."""
 
-    def on(count: int, step: Callable[[], Any]) -> None:
-        pynorm.set_num_threads(count)
-        step()
-        pynorm.set_num_threads(None)
-
-    for work in IN_CACHE:
+    for work in works:
         step = contenders.ours(work, *work.arrays())["step"]
-        yield str(work), _ratio(functools.partial(on, 1, step), functools.partial(on, 2, step))
+        calls = {str(count): step for count in (first, second)}
+        seconds = timing.medians(calls, 9, before_turn=lambda n: pynorm.set_num_threads(int(n)))
+        pynorm.set_num_threads(None)
+        yield str(work), seconds[str(first)] / seconds[str(second)]
+
+
+def threads() -> Iterator[Result]:
+    """Speed-up of a step on two threads over one, on 1 and 4 MiB"""
+    return _on_threads(IN_CACHE, 1, 2)
+
+
+def too_many_threads() -> Iterator[Result]:
+    """Time of a step on 256 KiB with 64 threads allowed, over the time with one"""
+    return _on_threads(SMALL, 64, 1)
 
 
 def fusion() -> Iterator[Result]:
-    """Speed-up of the fused form over an add and then the plain norm"""
+    """Speed-up of the fused residual over an add and then the plain norm, on 128 MiB"""
 
     import torch
 
@@ -122,7 +152,7 @@ def fusion() -> Iterator[Result]:
         )
         adds = {
             "torch.add": lambda: torch.add(a, b, out=out),
-            "the floor's": contenders.at_the_floor("add", x, residual, aligned(x), streaming=True),
+            "the floor's": floor.traffic([x, residual], [aligned(x)], streaming=True),
         }
         for name, add in adds.items():
             yield f"{work}, {name}", _ratio(lambda add=add: (add(), plain()), fused)
@@ -131,19 +161,27 @@ def fusion() -> Iterator[Result]:
     yield from speedups(Workload("add_rms_norm", (16384, 4096), "bfloat16"))
 
 
+PARTS = {
+    part.__name__: part for part in (memory, wide_memory, growth, threads, too_many_threads, fusion)
+}
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (memory, growth, threads, fusion)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=list(parts))
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results")
     arguments = parser.parse_args()
     timing.restart_with_memory_kept()
     results: dict[str, Any] = {"machine": timing.machine()}
-    for name in [arguments.only] if arguments.only else parts:
-        print(parts[name].__doc__)
-        for case, value in parts[name]():
+    ranges = []
+    for name in arguments.only:
+        print(PARTS[name].__doc__)
+        for case, value in PARTS[name]():
             print(f"  {case:50}{value:6.2f}", flush=True)
             results.setdefault(name, {})[case] = value
+        values = results[name].values()
+        ranges.append([PARTS[name].__doc__, f"{min(values):.1f}", f"{max(values):.1f}"])
+    print("", report.markdown(["", "From", "To"], ranges), sep="\n")
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 

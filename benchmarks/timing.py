@@ -21,7 +21,10 @@ def restart_with_memory_kept() -> None:
 
 
 def medians(
-    calls: Mapping[str, Callable[[], Any]], rounds: int, pause: float = 0.04
+    calls: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    pause: float = 0.04,
+    before_turn: Callable[[str], Any] = lambda name: None,
 ) -> dict[str, float]:
     """Seconds per call. The calls take turns, with a pause for the last one's threads to idle."""
 
@@ -34,6 +37,7 @@ def medians(
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(pause)
+            before_turn(name)
             turn: list[float] = []
             deadline = time.perf_counter() + 0.02
             while len(turn) < 3 or time.perf_counter() < deadline:

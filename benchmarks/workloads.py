@@ -1,6 +1,7 @@
-"""What the CPU benchmark runs: a fixed suite from real models, and shapes drawn at random."""
+"""What the benchmarks run: norms and fused forms from real models, and shapes drawn at random."""
 
 import dataclasses
+import itertools
 import math
 import random
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 DTYPES = {name: np.dtype(name) for name in ("float32", "float64", "float16")}
 DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 CHANNEL_NORMS = ("group_norm", "instance_norm", "batch_norm")
+_FEATURE_NORMS = ("layer_norm", "rms_norm", "l2_normalize", "add_layer_norm", "add_rms_norm")
+LIMITS = {"int8": 127, "float8_e4m3fn": 448}  # of the quantized dtypes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Workload:
     groups: int | None = None
     activation: str | None = None
     training: bool = True
+    modulated: bool = False  # weight and bias are per sample, and the weight is an offset from 1
+    skip: bool = False
+    total_dtype: str | None = None  # also the residual's
+    quantized: str | None = None  # y's dtype
 
     def __str__(self) -> str:
         words = [self.operator.removesuffix("_norm").removesuffix("_normalize")]
@@ -30,8 +37,11 @@ class Workload:
             words += ["last"] * (self.axis == -1) + ["inference"] * (not self.training)
         elif self.axis != -1:
             words.append(f"axis {self.axis}")
-        words += [self.activation] if self.activation else []
-        return " ".join([*words, "x".join(map(str, self.shape)), self.dtype])
+        words += ["modulated"] * self.modulated + ["skip"] * self.skip + [self.activation]
+        words += ["x".join(map(str, self.shape)), self.dtype]
+        words += [self.total_dtype and f"on {self.total_dtype}"]
+        words += [self.quantized and f"to {self.quantized}"]
+        return " ".join(filter(None, words))
 
     @property
     def per_channel(self) -> bool:
@@ -40,6 +50,10 @@ class Workload:
     @property
     def fused(self) -> bool:
         return self.operator.startswith("add_")
+
+    @property
+    def gated(self) -> bool:
+        return self.operator.startswith("gated_")
 
     @property
     def nbytes(self) -> int:
@@ -51,28 +65,44 @@ class Workload:
 
     def options(self) -> dict[str, Any]:
         """pynorm's keywords other than arrays."""
-        if not self.per_channel:
-            return {"axis": self.axis, "eps": self.eps}
-        options = {"channel_axis": self.axis, "eps": self.eps, "activation": self.activation}
+        if self.quantized:
+            return {"dtype": self.quantized, "eps": self.eps}
+        options: dict[str, Any] = {"eps": self.eps}
+        if self.per_channel:
+            options |= {"channel_axis": self.axis, "activation": self.activation}
+        else:
+            options["axis"] = self.axis
         if self.operator == "group_norm":
             options["num_groups"] = self.groups
         if self.operator == "batch_norm":
             options["training"] = self.training
+        if self.modulated:
+            options["weight_offset"] = 1.0
+        if self.total_dtype:
+            options["total_dtype"] = self.total_dtype
         return options
 
     def arrays(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """The operator's arrays by name, and dy."""
+        """The operator's arrays by name, with the full-size ones first, and dy."""
         rng = np.random.default_rng(0)
         length = self.shape[self.axis]
 
-        def normal(shape: Any, mean: float = 0, deviation: float = 1) -> np.ndarray:
+        def normal(shape: Any, mean: float = 0, deviation: float = 1, dtype: Any = None) -> Any:
             values = rng.standard_normal(shape, np.float32) * deviation + mean
-            return aligned(values.astype(DTYPES[self.dtype]))
+            return aligned(values.astype(DTYPES[dtype or self.dtype], copy=False))
 
         arrays = {"x": normal(self.shape)}
         if self.fused:
-            arrays["residual"] = normal(self.shape)
-        if self.operator != "l2_normalize":
+            arrays["residual"] = normal(self.shape, dtype=self.total_dtype)
+        if self.gated:  # half of a projection's output
+            arrays["gate"] = np.split(normal((*self.shape[:-1], 2 * self.shape[-1])), 2, -1)[1]
+        if self.skip:
+            arrays["skip"] = normal(self.shape)
+        if self.modulated:  # two of the six parts that a diffusion transformer's block makes
+            shape = [self.shape[0]] + [1] * (len(self.shape) - 1)
+            shape[self.axis] = 6 * length
+            arrays["weight"], arrays["bias"] = np.split(normal(shape, 0, 0.1), 6, self.axis)[:2]
+        elif self.operator != "l2_normalize":
             arrays["weight"] = normal(length, 1, 0.1)
             if "rms" not in self.operator:
                 arrays["bias"] = normal(length, 0, 0.1)
@@ -116,43 +146,96 @@ SUITE = [
     Workload("batch_norm", (4096, 1024), axis=1),
 ]
 
+FUSED = [
+    Workload("layer_norm", (2, 4096, 1152), modulated=True),
+    Workload("gated_rms_norm", (8192, 2048), "bfloat16"),
+    Workload("add_rms_norm", (2048, 4096), "bfloat16", total_dtype="float32"),
+    Workload("batch_norm", (32, 256, 56, 56), axis=1, activation="relu", skip=True),
+    Workload("batch_norm", (32, 56, 56, 256), activation="relu", skip=True),
+    Workload("group_norm", (2, 320, 64, 64), axis=1, groups=32, activation="silu", modulated=True),
+    *(Workload("quantized_rms_norm", (2048, 4096), "bfloat16", quantized=to) for to in LIMITS),
+]
 
-def draw(count: int, seed: int, sizes: tuple[float, float] = (2**15, 2**23.5)) -> list[Workload]:
-    """Workloads of about that many values, with every length drawn on a logarithmic scale."""
-    rng = random.Random(seed)
 
-    def length(low: float, high: float) -> int:
-        return max(1, round(2 ** rng.uniform(math.log2(low), math.log2(max(high, low)))))
+class _Shapes:
+    """Draws workloads of about `size` values, with every length on a logarithmic scale."""
 
-    def feature_norm(operator: str, size: int, dtype: str) -> Workload:
-        reduced = length(3, min(size, 32768))
-        if rng.random() < 0.65:
-            return Workload(operator, (max(1, size // reduced), reduced), dtype)
-        inner = length(2, size / reduced)
-        return Workload(operator, (max(1, size // reduced // inner), reduced, inner), dtype, axis=1)
+    def __init__(self, seed: int) -> None:
+        self.rng = random.Random(seed)
 
-    def channel_norm(operator: str, size: int, dtype: str) -> Workload:
-        channels = length(1, 2048)
-        samples = rng.choice([1, length(2, min(256, size / channels / 4))])
+    def length(self, low: float, high: float) -> int:
+        return max(1, round(2 ** self.rng.uniform(math.log2(low), math.log2(max(high, low)))))
+
+    def divisor(self, number: int) -> int:
+        return self.rng.choice([n for n in range(1, number + 1) if number % n == 0])
+
+    def feature_norm(self, operator: str, size: int) -> Workload:
+        reduced = self.length(3, min(size, 32768))
+        if self.rng.random() < 0.65:
+            return Workload(operator, (max(1, size // reduced), reduced))
+        inner = self.length(2, size / reduced)
+        return Workload(operator, (max(1, size // reduced // inner), reduced, inner), axis=1)
+
+    def channel_norm(self, operator: str, size: int) -> Workload:
+        rng, channels = self.rng, self.length(1, 2048)
+        samples = rng.choice([1, self.length(2, min(256, size / channels / 4))])
         height = max(2, round(math.sqrt(size / channels / samples)))
         positions = (height, height + rng.choice([0, 0, 1, 3]))
         last = rng.random() < 0.5
-        divisors = [n for n in range(1, channels + 1) if channels % n == 0]
         return Workload(
             operator,
             (samples, *positions, channels) if last else (samples, channels, *positions),
-            dtype,
             axis=-1 if last else 1,
-            groups=rng.choice([1, rng.choice(divisors)]) if operator == "group_norm" else None,
+            groups=rng.choice([1, self.divisor(channels)]) if operator == "group_norm" else None,
             activation=rng.choice([None, None, "relu", "silu"]),
             training=operator != "batch_norm" or rng.random() < 0.6,
         )
 
-    operators = ["layer_norm", "rms_norm", "l2_normalize", "add_layer_norm", "add_rms_norm"]
-    operators += [*CHANNEL_NORMS, "group_norm", "batch_norm"]
+    def few_values(self, size: int) -> Workload:
+        """Under 20 values per statistic."""
+        few, channels = self.length(3, 19), self.length(16, 512)
+        choices = [
+            Workload(self.rng.choice(_FEATURE_NORMS), (size // few, few)),
+            Workload("instance_norm", (size // few // channels, channels, few), axis=1),
+            Workload("batch_norm", (few, size // few), axis=1),
+        ]
+        return self.rng.choices(choices, weights=(2, 1, 1))[0]
+
+    def few_columns(self, size: int) -> Workload:
+        """Under 16 statistics side by side in memory."""
+        few, rows = self.length(2, 15), self.length(32, 4096)
+        shape = (size // rows // few, rows, few)
+        if self.rng.random() < 0.5:
+            return Workload(self.rng.choice(_FEATURE_NORMS), shape, axis=1)
+        return Workload(self.rng.choice(["instance_norm", "batch_norm"]), shape)
+
+    def tiny_samples(self, size: int) -> Workload:
+        """Channels-last group norm of a few positions."""
+        groups = self.length(1, 4)
+        sample = (self.length(1, 3), self.length(2, 3), groups * self.length(2, 4))
+        return Workload("group_norm", (size // math.prod(sample), *sample), groups=groups)
+
+    def many_channels(self, size: int) -> Workload:
+        """Group norm with nothing but channels."""
+        samples, groups = self.length(1, 8), self.rng.choice([1, self.length(2, 32)])
+        channels = size // samples // groups * groups
+        return Workload("group_norm", (samples, channels), axis=1, groups=groups)
+
+
+def draw(count: int, seed: int, sizes: tuple[float, float] = (2**15, 2**23.5)) -> list[Workload]:
+    """Workloads of that many values. Every fourth is of a kind that is hard to vectorize."""
+    shapes = _Shapes(seed)
+    operators = itertools.cycle([*_FEATURE_NORMS, *CHANNEL_NORMS, "group_norm", "batch_norm"])
+    awkward = itertools.cycle(
+        [shapes.few_values, shapes.few_columns, shapes.tiny_samples, shapes.many_channels]
+    )
     workloads = []
     for index in range(count):
-        operator = operators[index % len(operators)]
-        make = channel_norm if operator in CHANNEL_NORMS else feature_norm
-        workloads.append(make(operator, length(*sizes), rng.choice(["float32", *DTYPES])))
+        if index % 4 == 3:  # large enough to be held against the floor
+            work = next(awkward)(shapes.length(max(sizes[0], 2**19.5), sizes[1]))
+        else:
+            operator = next(operators)
+            make = shapes.channel_norm if operator in CHANNEL_NORMS else shapes.feature_norm
+            work = make(operator, shapes.length(*sizes))
+        workloads.append(dataclasses.replace(work, dtype=shapes.rng.choice(["float32", *DTYPES])))
     return workloads

@@ -6,7 +6,8 @@
 
 #include "device.h"
 
-extern "C" void floor_copy(const char* a, char* out, int64_t bytes, bool streaming, int threads);
+extern "C" void floor_sum(const char* const* terms, int count, char* out, int64_t bytes,
+                          bool streaming, int threads);
 
 namespace device {
 
@@ -26,8 +27,8 @@ std::shared_ptr<void> allocate(int64_t bytes) {
 void upload(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
 void copy(void* to, const void* from, int64_t bytes) {
-  floor_copy(static_cast<const char*>(from), static_cast<char*>(to), bytes, true,
-             pynorm::get_num_threads());
+  const char* term = static_cast<const char*>(from);
+  floor_sum(&term, 1, static_cast<char*>(to), bytes, true, pynorm::get_num_threads());
 }
 
 double seconds(const std::function<void()>& work) {
