@@ -7,6 +7,8 @@ cdef Norm _for_autograd(object options):
     kind, eps, axes, memory_format, weight_offset, activation, num_groups, training, momentum = (
         PyTuple_GetSlice(options, 0, 9)
     )
+    if PyTuple_GetSlice(options, 10, 13) != (None, None, None):
+        raise ValueError("the binding takes no dtype, total_dtype or gate")
     cdef native.Operator op = <native.Operator>_choice("kind", kind, OPERATORS)
     cdef Norm result = _channel_norm(op, 1, eps, activation)
     _set_axes(&result.norm, axes)
@@ -28,11 +30,12 @@ def autograd_forward(
     return norm.forward(x, None, return_stats, weight, bias, residual, running_mean, running_var)
 
 
-def autograd_backward(options, dy, dtotal, stats, x, weight, bias, needs):
+def autograd_backward(options, dy, dtotal, stats, x, weight, bias, other, needs, copy_dtype):
     cdef Norm norm = _for_autograd(options)
     if options.process_group is not None:
         norm.synchronize(*options.link(backward=True))
-    return norm.backward(dy, x, stats, needs, None, False, weight, bias, dtotal)
+    dx, dweight, dbias = norm.backward(dy, x, stats, needs[:3], None, False, weight, bias, dtotal)
+    return dx, dweight, dbias, None if copy_dtype is None else dx.to(copy_dtype)
 
 
 def statistics_axes(options, int ndim):

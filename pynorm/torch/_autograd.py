@@ -21,14 +21,15 @@ class Normalize(torch.autograd.Function):
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        residual: Tensor | None,
+        other: Tensor | None,
         call: tuple[ModuleType, Norm, Tensor | None, Tensor | None],
     ) -> Any:
         route, norm, running_mean, running_var = call
-        results = route.forward(norm, x, weight, bias, residual, running_mean, running_var)
+        results = route.forward(norm, x, weight, bias, other, running_mean, running_var)
+        total = results[1] if len(results) == 3 else None
         ctx.needs_formula = route is _formula
-        _save(ctx, norm, results[-1], x if residual is None else results[1], weight, bias)
-        return results[0] if residual is None else results[:2]
+        _save(ctx, norm, results[-1], total, x, weight, bias, other)
+        return results[0] if total is None else results[:2]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None) -> Any:
@@ -41,48 +42,67 @@ Normalize._backward_cls.apply = Normalize.backward  # type: ignore[attr-defined]
 
 
 def _save(
-    ctx: Any, norm: Norm, stats: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    ctx: Any,
+    norm: Norm,
+    stats: Tensor,
+    total: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    other: Tensor | None,
 ) -> None:
-    """x is what was normalized."""
     if bias is not None and norm.activation is None:
         # Only its shape and dtype are needed, so it may change before the backward pass.
-        bias = (
-            weight if weight is not None and weight.dtype is bias.dtype else torch.zeros_like(bias)
-        )
+        if weight is not None and weight.dtype is bias.dtype and weight.shape == bias.shape:
+            bias = weight
+        else:
+            bias = bias.new_zeros(()).expand(bias.shape)
+    # Those of a total's two terms, which their gradients must have.
+    ctx.dtypes = None if total is None or other is None else (x.dtype, other.dtype)
+    if other is not None and norm.activation is None and norm.gate_activation is None:
+        other = None  # it is only added
     ctx.norm = norm
     # The statistics come first: no layer of PyTorch's saves their like, so checkpointing notices
     # if one ever takes this node's place.
-    ctx.save_for_backward(stats, x, weight, bias)
+    ctx.save_for_backward(stats, x if total is None else total, weight, bias, other)
     ctx.set_materialize_grads(False)
 
 
 def _gradients(
     ctx: Any, route: ModuleType, dy: Tensor | None, dtotal: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """One for each input of a node whose first four are x, weight, bias and residual."""
-    needed = ctx.needs_input_grad
-    dx, dweight, dbias = dtotal, None, None
-    norm = ctx.norm
-    if dy is not None or norm.process_group is not None:
-        stats, x, weight, bias = ctx.saved_tensors
-        if dy is None:  # the other ranks' samples may have a gradient, and then so have these
-            dy = torch.zeros_like(x)
-        needs = (needed[0] or needed[3], needed[1], needed[2])
-        try:
-            dx, dweight, dbias = route.backward(norm, dy, dtotal, stats, x, weight, bias, needs)
-        except (TypeError, ValueError):
-            if route is not _kernel or are_plain(dy, dtotal):
-                raise
-            dx, dweight, dbias = _formula.backward(norm, dy, dtotal, stats, x, weight, bias, needs)
-    gradients = (dx if needed[0] else None, dweight, dbias, dx if needed[3] else None)
-    return gradients + (None,) * (len(needed) - 4)
+    """One for each input of a node whose first four are x, weight, bias and other."""
+    needed, norm = ctx.needs_input_grad, ctx.norm
+    rest = (None,) * (len(needed) - 4)
+    if dy is None and norm.process_group is None:
+        return (dtotal if needed[0] else None, None, None, dtotal if needed[3] else None, *rest)
+    stats, x, weight, bias, other = ctx.saved_tensors
+    if dy is None:  # the other ranks' samples may have a gradient, and then so have these
+        dy = torch.zeros_like(x)
+    needs, copy_dtype = needed[:4], None
+    if terms := ctx.dtypes:
+        needs = (needed[0] or needed[3], needed[1], needed[2], False)
+        for dtype, need in zip(terms, (needed[0], needed[3]), strict=True):
+            if need and dtype is not x.dtype:  # or autograd would cast dx in a pass of its own
+                copy_dtype = dtype
+    arguments = (norm, dy, dtotal, stats, x, weight, bias, other, needs, copy_dtype)
+    try:
+        dx, dweight, dbias, dother = route.backward(*arguments)
+    except (TypeError, ValueError):
+        if route is not _kernel or are_plain(dy, dtotal):
+            raise
+        dx, dweight, dbias, dother = _formula.backward(*arguments)
+    if terms:
+        dx, dother = (dother if dtype is copy_dtype else dx for dtype in terms)
+    elif other is None:
+        dother = dy
+    return (dx if needed[0] else None, dweight, dbias, dother if needed[3] else None, *rest)
 
 
 # A compiled graph holds no node of ours, so the operators get the same two halves.
 def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    x, weight, bias = inputs[:3]
     _, total, stats, batch = output
-    _save(ctx, Norm(*inputs[7:]), stats, x if total is None else total, weight, bias)
+    _save(ctx, Norm(*inputs[7:]), stats, total, *inputs[:4])
     ctx.mark_non_differentiable(*(each for each in (stats, batch) if each is not None))
 
 

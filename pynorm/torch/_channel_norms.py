@@ -2,15 +2,18 @@
 
 import math
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, contiguous_format
 
 from pynorm._binding._results import Activation
-from pynorm.torch._conventions import autocast, batch_norm_format, suggested_format
+from pynorm.torch._checks import as_dtype
+from pynorm.torch._composite import compose
+from pynorm.torch._conventions import batch_norm_format, result_dtype, suggested_format
 from pynorm.torch._dispatch import run
-from pynorm.torch._formula import ACTIVATIONS, activate
+from pynorm.torch._formula import widened
 from pynorm.torch._norm import Norm
 from pynorm.torch._route import forward_route
 
@@ -23,24 +26,30 @@ def group_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    weight_offset: float = 0.0,
+    skip: Tensor | None = None,
+    dtype: Any = None,
 ) -> Tensor:
-    """activation((input - mean) / sqrt(var + eps) * weight + bias), per sample and group.
+    """activation((input - mean) / sqrt(var + eps) * weight + bias + skip), per sample and group.
 
-    As `torch.nn.functional.group_norm`. `activation` is None, "relu" or "silu", and is fused into
-    both passes.
+    As `torch.nn.functional.group_norm`, with the keywords of `pynorm.group_norm`, which are fused
+    into both passes. A weight or bias of shape (N, C, 1, 1) modulates each sample.
 
     >>> import torch
     >>> from pynorm.torch.functional import group_norm
     >>> group_norm(torch.tensor([[1.0, 3.0, 9.0, 5.0]]), 2, eps=0, activation="relu")
     tensor([[0., 1., 1., 0.]])
     """
-    route = forward_route(input, weight, bias)
-    if route and _are_per_channel(input, weight, bias) and input.numel() != num_groups:
-        norm = Norm("group", eps, (1,), suggested_format(input), 0.0, activation, num_groups)
-        if (y := run(route, norm, autocast("group_norm", input), weight, bias)) is not None:
-            return y
-    check_activation(activation)
-    return activate(F.group_norm(input, num_groups, weight, bias, eps), activation)
+    route = forward_route(input, weight, bias, skip)
+    layout = suggested_format(input) if route else contiguous_format
+    dtype = result_dtype("group_norm", input, dtype)
+    norm = Norm(
+        "group", eps, (1,), layout, weight_offset, activation, num_groups, True, 0.0, None, dtype
+    )
+    is_usual = route and _are_per_channel(input, weight, bias) and input.numel() != num_groups
+    if route and is_usual and (y := run(route, norm, input, weight, bias, skip)) is not None:
+        return y
+    return _in_pytorch(norm, input, weight, bias, skip)
 
 
 def batch_norm(
@@ -54,8 +63,10 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    skip: Tensor | None = None,
+    dtype: Any = None,
 ) -> Tensor:
-    """activation((input - mean) / sqrt(var + eps) * weight + bias), per channel.
+    """activation((input - mean) / sqrt(var + eps) * weight + bias + skip), per channel.
 
     As `torch.nn.functional.batch_norm`: training uses the batch's statistics and moves the running
     ones towards them by `momentum`; otherwise the running ones are used.
@@ -66,17 +77,16 @@ def batch_norm(
     >>> batch_norm(torch.tensor([[10.0], [30.0]]), mean, var, training=True).T, mean
     (tensor([[-1.0000,  1.0000]]), tensor([2.]))
     """
-    route = forward_route(input, weight, bias, running_mean, running_var)
+    route = forward_route(input, weight, bias, skip, running_mean, running_var)
+    layout = batch_norm_format(input) if route else contiguous_format
+    dtype = None if dtype is None else as_dtype("dtype", dtype)
+    step = momentum if training else 0.0
+    norm = Norm("batch", eps, (1,), layout, 0.0, activation, 1, training, step, None, dtype)
     if route and _is_usual_batch(input, running_mean, running_var, training, eps):
-        layout, step = batch_norm_format(input), momentum if training else 0.0
-        norm = Norm("batch", eps, (1,), layout, 0.0, activation, 1, training, step)
-        if (
-            y := run(route, norm, input, weight, bias, None, running_mean, running_var)
-        ) is not None:
+        y = run(route, norm, input, weight, bias, skip, running_mean, running_var)
+        if y is not None:
             return y
-    check_activation(activation)
-    y = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    return activate(y, activation)
+    return _in_pytorch(norm, input, weight, bias, skip, running_mean, running_var)
 
 
 def instance_norm(
@@ -90,8 +100,11 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    weight_offset: float = 0.0,
+    skip: Tensor | None = None,
+    dtype: Any = None,
 ) -> Tensor:
-    """activation((input - mean) / sqrt(var + eps) * weight + bias), per sample and channel.
+    """activation((input - mean) / sqrt(var + eps) * weight + bias + skip), per sample and channel.
 
     As `torch.nn.functional.instance_norm`: the running statistics move towards the samples'
     average, and are used in place of the input's if `use_input_stats` is False.
@@ -102,50 +115,44 @@ def instance_norm(
     tensor([[-1.,  1.],
             [ 1., -1.]])
     """
-    running = (running_mean, running_var)
-    route = forward_route(input, weight, bias, *running)
-    if route and _are_per_channel(input, weight, bias, *running):
-        x, y = input, None
-        norm = Norm("instance", eps, (1,), contiguous_format, 0.0, activation)
-        if not use_input_stats:
-            if _is_usual_batch(x, *running, False, eps):
-                y = run(
-                    route,
-                    norm._replace(kind="batch", training=False),
-                    x,
-                    weight,
-                    bias,
-                    None,
-                    *running,
-                )
-        elif math.prod(x.shape[2:]) == 1:
+    route = forward_route(input, weight, bias, skip, running_mean, running_var)
+    dtype = None if dtype is None else as_dtype("dtype", dtype)
+    options = (weight_offset, activation, 1, use_input_stats, momentum, None, dtype)
+    norm, y = Norm("instance", eps, (1,), contiguous_format, *options), None
+    if route and _are_per_channel(input, weight, bias):
+        if use_input_stats and math.prod(input.shape[2:]) == 1:
             pass  # which PyTorch refuses
-        elif (running_mean is None and running_var is None) or x.numel() == 0:
-            y = run(route, norm, x, weight, bias)
+        elif use_input_stats and (
+            (running_mean is None and running_var is None) or input.numel() == 0
+        ):
+            y = run(route, norm, input, weight, bias, skip)
         elif running_mean is not None and running_var is not None:
-            norm = norm._replace(kind="batch", momentum=momentum)
-            y = _tracking_instance_norm(route, norm, x, weight, bias, running_mean, running_var)
-        if y is not None:
-            return y
-    check_activation(activation)
-    y = F.instance_norm(input, *running, weight, bias, use_input_stats, momentum, eps)
-    return activate(y, activation)
+            y = _as_batch_norm(route, norm, input, weight, bias, skip, running_mean, running_var)
+    if y is not None:
+        return y
+    return _in_pytorch(norm, input, weight, bias, skip, running_mean, running_var)
 
 
-def check_activation(activation: Activation) -> None:
-    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        raise ValueError(f"activation must be None, 'relu' or 'silu', got {activation!r}")
+def _in_pytorch(norm: Norm, x: Tensor, *tensors: Tensor | None) -> Tensor:
+    def function(x: Tensor, weight: Tensor | None, bias: Tensor | None, *running: Any) -> Tensor:
+        if norm.kind == "group":
+            return F.group_norm(x, norm.num_groups, weight, bias, norm.eps)
+        theirs = F.batch_norm if norm.kind == "batch" else F.instance_norm
+        mean, var = running
+        return theirs(x, mean, var, weight, bias, norm.training, norm.momentum, norm.eps)
+
+    return compose(function, norm, x, *tensors)
 
 
-def _are_per_channel(x: Tensor, *tensors: Tensor | None) -> bool:
+def _are_per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Or may broadcast. The kernels would also take a value per group, which PyTorch refuses."""
     shape = x.shape
     if len(shape) < 2:
         return False
     channels = (shape[1],)
-    for each in tensors:  # noqa: SIM110  # a generator would take a tenth of a small call
-        if each is not None and each.shape != channels:
-            return False
-    return True
+    return (weight is None or weight.shape == channels or weight.dim() > 1) and (
+        bias is None or bias.shape == channels or bias.dim() > 1
+    )
 
 
 def _is_usual_batch(
@@ -160,25 +167,42 @@ def _is_usual_batch(
     return x.dim() >= 2 and (not training or (eps > 0 and x.numel() != x.shape[1]))
 
 
-def _tracking_instance_norm(
+def _as_batch_norm(
     route: ModuleType,
     norm: Norm,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
+    skip: Tensor | None,
     running_mean: Tensor,
     running_var: Tensor,
 ) -> Tensor | None:
-    """A batch norm of one sample that has every sample's channels."""
-    shape = x.shape[:2]
+    """An instance norm with running statistics, which the kernels have in batch norm alone."""
+    if not running_mean.shape == running_var.shape == (x.shape[1],):
+        return None
+    if weight is not None and norm.weight_offset:
+        weight = widened(weight) + norm.weight_offset
+    if not norm.training:
+        if not _is_usual_batch(x, running_mean, running_var, False, norm.eps):
+            return None
+        norm = norm._replace(kind="batch", weight_offset=0.0, momentum=0.0)
+        return run(route, norm, x, weight, bias, skip, running_mean, running_var)
+    if (
+        norm.broadcasts(weight)
+        or norm.broadcasts(bias)
+        or (skip is not None and skip.shape != x.shape)
+    ):
+        return None
+    # One sample that has every sample's channels.
+    norm, shape = norm._replace(kind="batch", weight_offset=0.0), x.shape[:2]
     weight, bias = (
         None if each is None else each.expand(shape).flatten() for each in (weight, bias)
     )
     with torch.no_grad():
         moved = torch.stack([running_mean.expand(shape), running_var.expand(shape)]).double()
-    y = run(
-        route, norm, x.reshape(1, shape[0] * shape[1], -1), weight, bias, None, *moved.flatten(1)
-    )
+    sample = x.reshape(1, shape[0] * shape[1], -1)
+    skip = None if skip is None else skip.reshape(sample.shape)
+    y = run(route, norm, sample, weight, bias, skip, *moved.flatten(1))
     if y is None:
         return None
     with torch.no_grad():

@@ -1,9 +1,14 @@
 """What code written for PyTorch's norms relies on beyond their values: dtypes and strides."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-_HALVES = (torch.float16, torch.bfloat16)
+from pynorm.torch._checks import as_dtype
+
+HALVES = (torch.float16, torch.bfloat16)
+_DOUBLES = (torch.float64, torch.complex128)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 # Asked of PyTorch because its list changes between releases. On a CPU it holds no norm.
@@ -15,12 +20,16 @@ _WIDENED_BY_AUTOCAST = frozenset(
 
 
 def is_autocast_half(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype in _HALVES and torch.is_autocast_enabled("cuda")
+    return x.is_cuda and x.dtype in HALVES and torch.is_autocast_enabled("cuda")
 
 
-def autocast(operator: str, x: Tensor) -> Tensor:
-    """x as autocast would hand it to PyTorch's operator."""
-    return x.float() if operator in _WIDENED_BY_AUTOCAST and is_autocast_half(x) else x
+def result_dtype(operator: str, x: Tensor, dtype: Any) -> torch.dtype | None:
+    """The one asked for, or that which autocast makes PyTorch's operator give; None for x's."""
+    if dtype is not None:
+        return as_dtype("dtype", dtype)
+    if isinstance(x, Tensor) and x.is_cuda and operator in _WIDENED_BY_AUTOCAST:
+        return torch.float32 if is_autocast_half(x) else None
+    return None
 
 
 def suggested_format(x: Tensor) -> torch.memory_format:
@@ -48,4 +57,4 @@ def batch_norm_format(x: Tensor) -> torch.memory_format:
 
 
 def default_rms_eps(x: Tensor) -> float:
-    return 2.0**-52 if x.dtype == torch.float64 else 2.0**-23
+    return 2.0**-52 if x.dtype in _DOUBLES else 2.0**-23

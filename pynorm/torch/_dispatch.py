@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from pynorm.torch import _formula, _kernel, _operators
 from pynorm.torch._autograd import Normalize
 from pynorm.torch._norm import Norm
+from pynorm.torch._route import stays_in_graph
 from pynorm.torch._tensors import are_plain, expect_memory
 
 # Past the Python half of apply(), which serves only torch.func.
@@ -22,42 +23,33 @@ def run(
     x: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    residual: Tensor | None = None,
+    other: Tensor | None = None,
     running_mean: Tensor | None = None,
     running_var: Tensor | None = None,
 ) -> Any:
-    """y, or (y, total) with a residual; None if the kernels refuse the arguments."""
+    """y, or (y, total) with a residual; None if the call is left to PyTorch after all."""
     if route is _operators and is_dynamo_compiling():
-        if not _suits_a_graph(norm, x, weight, bias, running_mean, running_var):
-            return None
-        results = _operators.forward(norm, x, weight, bias, residual, running_mean, running_var)
-        return results[0] if residual is None else results[:2]
+        arguments = (norm, x, weight, bias, other, running_mean, running_var)
+        if stays_in_graph(*arguments[:5]) and _operators.accepts(*arguments):
+            return _operators.normalize(*arguments)
+        return None
     try:
         if route is not _kernel:
-            return Normalize.apply(
-                x, weight, bias, residual, (route, norm, running_mean, running_var)
-            )
+            return Normalize.apply(x, weight, bias, other, (route, norm, running_mean, running_var))
         if is_grad_enabled() and (
             x.requires_grad
             or (weight is not None and weight.requires_grad)
             or (bias is not None and bias.requires_grad)
-            or (residual is not None and residual.requires_grad)
+            or (other is not None and other.requires_grad)
         ):
-            return _apply(x, weight, bias, residual, (route, norm, running_mean, running_var))
-        return _kernel.forward(norm, x, weight, bias, residual, running_mean, running_var, False)
+            return _apply(x, weight, bias, other, (route, norm, running_mean, running_var))
+        return _kernel.forward(norm, x, weight, bias, other, running_mean, running_var, False)
     except (TypeError, ValueError):
         if norm.process_group is not None and (
-            route is _formula or are_plain(x, weight, bias, running_mean, running_var)
+            route is _formula or are_plain(x, weight, bias, other, running_mean, running_var)
         ):
             raise  # the ranks may have met already, so this one must not try again
     # The core refuses before it writes. PyTorch then computes the call or raises its own error.
-    expect_memory(input=x, weight=weight, bias=bias, residual=residual)
+    expect_memory(input=x, weight=weight, bias=bias, **{norm.name_of_other(): other})
     expect_memory(running_mean=running_mean, running_var=running_var)
     return None
-
-
-def _suits_a_graph(norm: Norm, x: Tensor, *parameters: Tensor | None) -> bool:
-    """A running graph cannot decline, so what the core would refuse is told apart beforehand."""
-    shape = tuple(x.shape[axis] for axis in norm.axes)
-    given = [each for each in parameters if each is not None]
-    return norm.eps >= 0 and all(each.shape == shape and each.device == x.device for each in given)

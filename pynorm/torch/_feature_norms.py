@@ -1,16 +1,19 @@
 """Layer, RMS and L2 norm as functions with autograd."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, contiguous_format, preserve_format
 
 from pynorm._binding._results import Axis
-from pynorm.torch._conventions import autocast, default_rms_eps, is_autocast_half, suggested_format
+from pynorm.torch._checks import as_dtype, check_choice, check_tensor
+from pynorm.torch._composite import compose
+from pynorm.torch._conventions import default_rms_eps, result_dtype, suggested_format
 from pynorm.torch._dispatch import run
-from pynorm.torch._formula import widened
+from pynorm.torch._formula import GATES
 from pynorm.torch._norm import Norm
 from pynorm.torch._route import forward_route
 
@@ -23,10 +26,13 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     axis: Axis | None = None,
+    weight_offset: float = 0.0,
+    dtype: Any = None,
 ) -> Tensor:
-    """(input - mean) / sqrt(var + eps) * weight + bias, as `torch.nn.functional.layer_norm`.
+    """(input - mean) / sqrt(var + eps) * (weight + weight_offset) + bias, rounded once to `dtype`.
 
-    `normalized_shape` holds the lengths of the last axes, or of `axis`, an int or a tuple.
+    As `torch.nn.functional.layer_norm`. `normalized_shape` holds the lengths of the last axes, or
+    of `axis`, an int or a tuple. A weight or bias with more axes broadcasts against the input.
 
     >>> import torch
     >>> from pynorm.torch.functional import layer_norm
@@ -35,12 +41,13 @@ def layer_norm(
             [ 1., -1.]])
     """
     route = forward_route(input, weight, bias)
-    if route and (axes := _axes(input, normalized_shape, axis)):
-        norm = Norm("layer", eps, axes, contiguous_format if axis is None else preserve_format)
-        y = run(route, norm, autocast("layer_norm", input), weight, bias)
-        if y is not None:
-            return y
-    return _on_last_axes(F.layer_norm, input, normalized_shape, axis, weight, bias, eps)
+    axes = _axes(input, normalized_shape, axis) if route else ()
+    layout = contiguous_format if axis is None else preserve_format
+    dtype = result_dtype("layer_norm", input, dtype)
+    norm = Norm("layer", eps, axes, layout, weight_offset, None, 1, True, 0.0, None, dtype)
+    if route and axes and (y := run(route, norm, input, weight, bias)) is not None:
+        return y
+    return _in_pytorch(norm, input, normalized_shape, axis, weight, bias)
 
 
 def rms_norm(
@@ -51,10 +58,12 @@ def rms_norm(
     *,
     axis: Axis | None = None,
     weight_offset: float = 0.0,
+    bias: Tensor | None = None,
+    dtype: Any = None,
 ) -> Tensor:
-    """input / sqrt(mean(input²) + eps) * (weight + weight_offset).
+    """input / sqrt(mean(input²) + eps) * (weight + weight_offset) + bias.
 
-    As `torch.nn.functional.rms_norm`, with `axis` as in `layer_norm`. The default `eps` is the
+    As `torch.nn.functional.rms_norm`, with the keywords of `layer_norm`. The default `eps` is the
     machine epsilon of float32, or of float64 for such an input. No weight means a scale of 1.
 
     >>> import torch
@@ -62,18 +71,15 @@ def rms_norm(
     >>> rms_norm(torch.tensor([1.0, 7.0]), [2], torch.tensor([0.0, 1.0]), weight_offset=1)
     tensor([0.2000, 2.8000])
     """
-    route = forward_route(input, weight)
-    if route and (axes := _axes(input, normalized_shape, axis)):
-        x = autocast("rms_norm", input)
-        layout = suggested_format(x) if axis is None else preserve_format
-        norm = Norm("rms", default_rms_eps(x) if eps is None else eps, axes, layout, weight_offset)
-        if (y := run(route, norm, x, weight)) is not None:
-            return y
-    if weight is None or not weight_offset:
-        return _on_last_axes(F.rms_norm, input, normalized_shape, axis, weight, eps)
-    scale = widened(weight) + weight_offset  # a 16-bit sum would lose most of the weight
-    y = _on_last_axes(F.rms_norm, widened(input), normalized_shape, axis, scale, eps)
-    return y.to(autocast("rms_norm", input).dtype)
+    route = forward_route(input, weight, bias)
+    axes = _axes(input, normalized_shape, axis) if route else ()
+    layout = suggested_format(input) if axes and axis is None else preserve_format
+    eps = default_rms_eps(input) if eps is None else eps
+    dtype = result_dtype("rms_norm", input, dtype)
+    norm = Norm("rms", eps, axes, layout, weight_offset, None, 1, True, 0.0, None, dtype)
+    if route and axes and (y := run(route, norm, input, weight, bias)) is not None:
+        return y
+    return _in_pytorch(norm, input, normalized_shape, axis, weight, bias)
 
 
 def add_layer_norm(
@@ -85,21 +91,21 @@ def add_layer_norm(
     eps: float = 1e-5,
     *,
     axis: Axis | None = None,
+    weight_offset: float = 0.0,
+    dtype: Any = None,
+    total_dtype: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm(total, ...)` and total = input + residual, in input's dtype, in one pass.
+    """`layer_norm(total, ...)` and total = input + residual, in one pass.
+
+    Both have the input's dtype, unless `dtype` or `total_dtype` gives them another.
 
     >>> import torch
     >>> from pynorm.torch.functional import add_layer_norm
     >>> add_layer_norm(torch.tensor([1.0, 1.0]), torch.tensor([0.0, 2.0]), [2], eps=0)
     (tensor([-1.,  1.]), tensor([1., 3.]))
     """
-    route = forward_route(input, residual, weight, bias)
-    if route and _can_fuse(input, residual) and (axes := _axes(input, normalized_shape, axis)):
-        norm = Norm("layer", eps, axes, contiguous_format if axis is None else preserve_format)
-        if (results := run(route, norm, input, weight, bias, residual)) is not None:
-            return results
-    total = (input + residual).to(input.dtype)
-    return layer_norm(total, normalized_shape, weight, bias, eps, axis=axis), total
+    options = (weight, bias, eps, axis, weight_offset, dtype, total_dtype)
+    return _add_norm("layer", input, residual, normalized_shape, *options)
 
 
 def add_rms_norm(
@@ -111,29 +117,71 @@ def add_rms_norm(
     *,
     axis: Axis | None = None,
     weight_offset: float = 0.0,
+    bias: Tensor | None = None,
+    dtype: Any = None,
+    total_dtype: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm(total, ...)` and total = input + residual, in input's dtype, in one pass.
+    """`rms_norm(total, ...)` and total = input + residual, in one pass, as in `add_layer_norm`.
 
     >>> import torch
     >>> from pynorm.torch.functional import add_rms_norm
     >>> add_rms_norm(torch.tensor([1.0, 3.0]), torch.tensor([0.0, 4.0]), [2])
     (tensor([0.2000, 1.4000]), tensor([1., 7.]))
     """
-    route = forward_route(input, residual, weight)
-    if route and _can_fuse(input, residual) and (axes := _axes(input, normalized_shape, axis)):
-        layout = contiguous_format if axis is None else preserve_format
-        norm = Norm(
-            "rms", default_rms_eps(input) if eps is None else eps, axes, layout, weight_offset
-        )
-        if (results := run(route, norm, input, weight, None, residual)) is not None:
-            return results
-    total = (input + residual).to(input.dtype)
-    y = rms_norm(total, normalized_shape, weight, eps, axis=axis, weight_offset=weight_offset)
-    return y, total
+    eps = default_rms_eps(input) if eps is None else eps
+    options = (weight, bias, eps, axis, weight_offset, dtype, total_dtype)
+    return _add_norm("rms", input, residual, normalized_shape, *options)
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    axis: Axis | None = None,
+    weight_offset: float = 0.0,
+    activation: str = "silu",
+    gate_first: bool = False,
+    dtype: Any = None,
+) -> Tensor:
+    """`rms_norm(input, ...)` * activation(gate), or with `gate_first` the norm of that product.
+
+    `gate` has the input's shape. `activation` is as in `pynorm.gated_rms_norm`.
+
+    >>> import torch
+    >>> from pynorm.torch.functional import gated_rms_norm
+    >>> gated_rms_norm(torch.tensor([1.0, 7.0]), torch.zeros(2), [2], activation="sigmoid")
+    tensor([0.1000, 0.7000])
+    """
+    check_tensor("gate", gate)
+    check_choice("activation", activation, GATES)
+    route = forward_route(input, weight, gate)
+    axes = _axes(input, normalized_shape, axis) if route else ()
+    norm = Norm(
+        "rms",
+        default_rms_eps(input) if eps is None else eps,
+        axes,
+        contiguous_format if axis is None else preserve_format,
+        weight_offset,
+        dtype=result_dtype("rms_norm", input, dtype),
+        gate_activation=activation,
+        gate_first=gate_first,
+    )
+    if route and axes and (y := run(route, norm, input, weight, None, gate)) is not None:
+        return y
+    return _in_pytorch(norm, input, normalized_shape, axis, weight, None, gate)
 
 
 def normalize(
-    input: Tensor, p: float = 2.0, dim: Axis = 1, eps: float = 1e-12, out: Tensor | None = None
+    input: Tensor,
+    p: float = 2.0,
+    dim: Axis = 1,
+    eps: float = 1e-12,
+    out: Tensor | None = None,
+    *,
+    dtype: Any = None,
 ) -> Tensor:
     """input / max(‖input‖ₚ, eps) over `dim`, as `torch.nn.functional.normalize`.
 
@@ -144,20 +192,59 @@ def normalize(
     >>> normalize(torch.tensor([[3.0, 4.0]]))
     tensor([[0.6000, 0.8000]])
     """
+    if out is not None and dtype is not None:
+        raise ValueError("dtype cannot be given with out, which has its own")
     route = forward_route(input) if p == 2 and out is None else None
     # The layout that PyTorch gives a broadcast input's result follows from its own temporaries.
-    if route and 0 not in input.stride() and (axes := _valid_axes(input, dim)):
-        y = run(route, Norm("l2", eps, axes), autocast("linalg_vector_norm", input))
-        if y is not None:
-            return y
-    return F.normalize(input, p, dim, eps, out)  # type: ignore[arg-type]
+    axes = _valid_axes(input, dim) if route and 0 not in input.stride() else ()
+    dtype = result_dtype("linalg_vector_norm", input, dtype) if out is None else None
+    norm = Norm("l2", eps, axes, dtype=dtype)
+    if route and axes and (y := run(route, norm, input)) is not None:
+        return y
+    return compose(lambda x, *_: F.normalize(x, p, dim, eps, out), norm, input)  # type: ignore[arg-type]
+
+
+def added(x: Tensor, residual: Tensor, total_dtype: torch.dtype | None = None) -> Tensor:
+    """The total in PyTorch's operations, rounded once."""
+    if total_dtype is None:
+        return (x + residual).to(x.dtype)
+    return (x.to(torch.promote_types(x.dtype, total_dtype)) + residual).to(total_dtype)
+
+
+def _add_norm(
+    kind: str,
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    axis: Axis | None,
+    weight_offset: float,
+    dtype: Any,
+    total_dtype: Any,
+) -> tuple[Tensor, Tensor]:
+    dtype = result_dtype(f"{kind}_norm", x, dtype)
+    total_dtype = None if total_dtype is None else as_dtype("total_dtype", total_dtype)
+    route = forward_route(x, residual, weight, bias)
+    if route and _can_fuse(x, residual) and (axes := _axes(x, normalized_shape, axis)):
+        layout = contiguous_format if axis is None else preserve_format
+        norm = Norm(kind, eps, axes, layout, weight_offset, dtype=dtype, total_dtype=total_dtype)
+        if (results := run(route, norm, x, weight, bias, residual)) is not None:
+            return results
+    total = added(x, residual, total_dtype)
+    if dtype is None and total.dtype != x.dtype:
+        dtype = x.dtype
+    function = layer_norm if kind == "layer" else rms_norm
+    keywords: Any = {"axis": axis, "weight_offset": weight_offset, "dtype": dtype}
+    return function(total, normalized_shape, weight, bias=bias, eps=eps, **keywords), total
 
 
 def _can_fuse(x: Tensor, residual: Tensor | None) -> bool:
-    """Not where the sum broadcasts, or where autocast may give y a dtype other than the total's."""
+    """Not where the sum broadcasts."""
     if residual is None or residual.is_nested or residual.layout is not x.layout:
         return False
-    return x.shape == residual.shape and not is_autocast_half(x)
+    return x.shape == residual.shape
 
 
 def _valid_axes(x: Tensor, axis: Axis | None) -> list[int]:
@@ -188,16 +275,28 @@ def _axes(x: Tensor, normalized_shape: Sequence[int], axis: Axis | None) -> Sequ
     return tuple(range(-count, 0)) if shape[-count:] == tuple(normalized_shape) else ()
 
 
-def _on_last_axes(
-    function: Callable[..., Tensor],
+def _in_pytorch(
+    norm: Norm,
     x: Tensor,
     normalized_shape: Sequence[int],
     axis: Axis | None,
-    *arguments: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    gate: Tensor | None = None,
 ) -> Tensor:
-    """One of PyTorch's functions, which know no `axis`."""
+    def on_last_axes(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        if norm.kind == "layer":
+            return F.layer_norm(x, normalized_shape, weight, bias, norm.eps)
+        return F.rms_norm(x, normalized_shape, weight, norm.eps)  # type: ignore[arg-type]
+
     if axis is None:
-        return function(x, normalized_shape, *arguments)
+        count = len(normalized_shape) if isinstance(normalized_shape, (tuple, list)) else 1
+        last = tuple(range(-count, 0))
+        return compose(on_last_axes, norm._replace(axes=last), x, weight, bias, gate)
     axes = tuple(_axes(x, normalized_shape, axis))
     last = tuple(range(-len(axes), 0))
-    return function(x.movedim(axes, last), normalized_shape, *arguments).movedim(last, axes)
+
+    def on_axes(x: Tensor, *parameters: Tensor | None) -> Tensor:
+        return on_last_axes(x.movedim(axes, last), *parameters).movedim(last, axes)
+
+    return compose(on_axes, norm._replace(axes=axes), x, weight, bias, gate)

@@ -4,21 +4,37 @@ It saves what the kernels save and sends what they send, so passes and ranks may
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from pynorm._binding._results import Gradients
 from pynorm._core import CENTRED
 from pynorm.torch._norm import Norm
 from pynorm.torch._ranks import as_sum_over_ranks, gather
 from pynorm.torch._tensors import expect_memory
 
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+_Function = Callable[[Tensor], Tensor]
+
+
+def _gelu(approximate: str) -> tuple[_Function, _Function]:
+    return (
+        lambda z: F.gelu(z, approximate=approximate),
+        lambda z: torch.ops.aten.gelu_backward(torch.ones_like(z), z, approximate=approximate),
+    )
+
+
 # Each activation, and its slope.
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, tuple[_Function, _Function]] = {
     "relu": (torch.relu, lambda z: z > 0),
-    "silu": (torch.nn.functional.silu, lambda z: z.sigmoid() * (1 + z * (1 - z.sigmoid()))),
+    "silu": (F.silu, lambda z: z.sigmoid() * (1 + z * (1 - z.sigmoid()))),
+    "gelu": _gelu("none"),
+}
+GATES: dict[str, tuple[_Function, _Function]] = {
+    "silu": ACTIVATIONS["silu"],
+    "sigmoid": (torch.sigmoid, lambda z: z.sigmoid() * (1 - z.sigmoid())),
 }
 
 
@@ -37,10 +53,31 @@ def move_running(running: Tensor, batch: Tensor, momentum: float, is_known: Tens
     target.copy_(torch.where(is_known, moved, running))
 
 
-def normalized(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def before_statistics(norm: Norm, x: Tensor, other: Tensor | None) -> Tensor:
+    """What is normalized, in float32 or wider. `other` is a skip or a gate."""
+    return widened(x) * _gate(norm, other) if norm.gate_first else widened(x)
+
+
+def affine(norm: Norm, standard: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    if weight is not None:
+        scale = widened(_along(weight, norm.axes, standard))
+        standard = standard * (scale + norm.weight_offset if norm.weight_offset else scale)
+    return standard if bias is None else standard + _along(bias, norm.axes, standard)
+
+
+def after_affine(norm: Norm, y: Tensor, other: Tensor | None) -> Tensor:
+    """The result before it is rounded."""
+    if norm.gate_activation is not None:
+        return y if norm.gate_first else y * _gate(norm, other)
+    return activate(y if other is None else y + other, norm.activation)
+
+
+def normalized(
+    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None = None
+) -> Tensor:
     """y of a norm that takes its statistics from this x alone."""
-    standard, _ = _standardized(norm, widened(x))
-    return activate(_affine(norm, standard, weight, bias), norm.activation).to(x.dtype)
+    standard, _ = _standardized(norm, before_statistics(norm, x, other))
+    return after_affine(norm, affine(norm, standard, weight, bias), other).to(norm.dtype or x.dtype)
 
 
 def forward(
@@ -48,12 +85,12 @@ def forward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    residual: Tensor | None,
+    other: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """As the kernels', for a synchronized batch norm. PyTorch has functions for the others."""
-    assert norm.process_group is not None and residual is None
+    assert norm.process_group is not None
     count, mean, m2 = _moments_over_ranks(x, norm.process_group)
     if running_mean is not None and running_var is not None:
         if count == 1:
@@ -62,8 +99,8 @@ def forward(
         move_running(running_var, m2 / (count - 1), norm.momentum, count > 0)
     stats = torch.cat([mean, torch.rsqrt(m2 / count.clamp_min(1) + norm.eps)])
     standard, _ = _standardized_by(stats, widened(x))
-    y = activate(_affine(norm, standard, weight, bias), norm.activation)
-    return y.to(x.dtype).contiguous(memory_format=norm.memory_format), stats
+    y = after_affine(norm, affine(norm, standard, weight, bias), other)
+    return y.to(norm.dtype or x.dtype).contiguous(memory_format=norm.memory_format), stats
 
 
 def backward(
@@ -74,53 +111,74 @@ def backward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
+    other: Tensor | None,
     needs: Sequence[bool],
+    copy_dtype: torch.dtype | None,
 ) -> Gradients:
     """As the kernels', with a graph of its own if grad mode is on."""
-    expect_memory(x=x, weight=weight, bias=bias)
+    expect_memory(x=x, weight=weight, bias=bias, **{norm.name_of_other(): other})
     # As in PyTorch's own nodes, a subclass does not pass its type on to the gradients.
     with torch._C.DisableTorchFunctionSubclass():
-        return _backward(norm, dy, dtotal, stats, x, weight, bias, needs)
+        dx, dweight, dbias, dother = _backward(norm, dy, stats, x, weight, bias, other, needs)
+        if dx is None:
+            return None, dweight, dbias, dother
+        dx = dx if dtotal is None else dx + dtotal
+        return dx.to(x.dtype), dweight, dbias, dother if copy_dtype is None else dx.to(copy_dtype)
 
 
 def _backward(
     norm: Norm,
     dy: Tensor,
-    dtotal: Tensor | None,
     stats: Tensor,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
+    other: Tensor | None,
     needs: Sequence[bool],
 ) -> Gradients:
-    wide, dy = widened(x), widened(dy)
+    """The stages in reverse. dx is not yet rounded."""
+    wide, dy = before_statistics(norm, x, other), widened(dy)
     if norm.process_group is not None:
-        standard, rstd, correction = _terms_over_ranks(norm, dy, stats, wide, weight, bias)
+        standard, rstd, correction = _terms_over_ranks(norm, dy, stats, wide, weight, bias, other)
     elif norm.training:
         standard, rstd = _standardized(norm, wide)
     else:
         standard, rstd = _standardized_by(stats, wide)
-    dy = _before_activation(norm, dy, standard, weight, bias)
+    g = _to_affine(norm, dy, standard, weight, bias, other)
 
-    dx = dweight = dbias = None
-    if needs[0]:
+    dx = dweight = dbias = dother = None
+    if needs[0] or (needs[3] and norm.gate_first):
         if norm.process_group is not None:
-            dx = _affine(norm, dy - correction, weight, None) * rstd
+            dx = affine(norm, g - correction, weight, None) * rstd
         elif norm.training:
-            dx = _through_statistics(norm, _affine(norm, dy, weight, None), wide, standard, rstd)
+            dx = _through_statistics(norm, affine(norm, g, weight, None), wide, standard, rstd)
         else:
-            dx = _affine(norm, dy, weight, None) * rstd
-        dx = (dx if dtotal is None else dx + dtotal).to(x.dtype)
+            dx = affine(norm, g, weight, None) * rstd
     if needs[1] and weight is not None:
-        dweight = _sum_to(weight, norm.axes, dy * standard)
+        dweight = _sum_to(weight, norm.axes, g * standard)
     if needs[2] and bias is not None:
-        dbias = _sum_to(bias, norm.axes, dy)
-    return Gradients(dx, dweight, dbias)
+        dbias = _sum_to(bias, norm.axes, g)
+    if needs[3] and other is not None:
+        dother = g
+        if norm.gate_activation is not None:
+            dfactor = x * dx if norm.gate_first else dy * affine(norm, standard, weight, None)
+            dother = dfactor * GATES[norm.gate_activation][1](widened(other))
+        dother = dother.to(other.dtype)
+    if dx is not None and norm.gate_first:
+        dx = dx * _gate(norm, other) if needs[0] else None
+    return dx, dweight, dbias, dother
+
+
+def _gate(norm: Norm, gate: Tensor | None) -> Tensor:
+    assert gate is not None and norm.gate_activation is not None
+    return GATES[norm.gate_activation][0](widened(gate))
 
 
 def _along(values: Tensor, axes: Sequence[int], x: Tensor) -> Tensor:
-    """`values`, which run along `axes`, shaped to broadcast against x."""
-    kept = [axis % x.dim() for axis in axes]
+    """`values`, which run along `axes` unless they have more, shaped to broadcast against x."""
+    kept = sorted(axis % x.dim() for axis in axes)
+    if values.dim() > len(kept) or kept[0] == x.dim() - len(kept):
+        return values
     return values.reshape([length if i in kept else 1 for i, length in enumerate(x.shape)])
 
 
@@ -129,18 +187,21 @@ def _sum_to(parameter: Tensor, axes: Sequence[int], terms: Tensor) -> Tensor:
     return sums.reshape(parameter.shape).to(parameter.dtype)
 
 
-def _affine(norm: Norm, standard: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    if weight is not None:
-        standard = standard * (widened(_along(weight, norm.axes, standard)) + norm.weight_offset)
-    return standard if bias is None else standard + _along(bias, norm.axes, standard)
-
-
-def _before_activation(
-    norm: Norm, dy: Tensor, standard: Tensor, weight: Tensor | None, bias: Tensor | None
+def _to_affine(
+    norm: Norm,
+    dy: Tensor,
+    standard: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    other: Tensor | None,
 ) -> Tensor:
+    """The gradient of what `after_affine` is given."""
+    if norm.gate_activation is not None:
+        return after_affine(norm, dy, other)  # which is linear
     if norm.activation is None:
         return dy
-    return dy * ACTIVATIONS[norm.activation][1](_affine(norm, standard, weight, bias))
+    z = affine(norm, standard, weight, bias)
+    return dy * ACTIVATIONS[norm.activation][1](z if other is None else z + other)
 
 
 def _grouped(norm: Norm, x: Tensor) -> tuple[Tensor, list[int]]:
@@ -209,14 +270,17 @@ def _moments_over_ranks(x: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _terms_over_ranks(
-    norm: Norm, dy: Tensor, stats: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    norm: Norm, dy: Tensor, stats: Tensor, x: Tensor, *stages: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """x̂, rstd and mean(dy) + x̂ * mean(dy * x̂), from the one exchange that the kernels make."""
+    """x̂, rstd and mean(dy) + x̂ * mean(dy * x̂), from the one exchange that the kernels make.
+
+    `stages` are the weight, the bias and the skip.
+    """
     name = norm.process_group
     assert name is not None
     known, known_rstd = _standardized_by(stats, x)
     with torch.no_grad():
-        g = _before_activation(norm, dy, known, weight, bias).double()
+        g = _to_affine(norm, dy, known, *stages).double()
         totals = _exchange(x, _per_channel(g), _per_channel(g * known), name, backward=True).sum(0)
     count, sum_g, sum_gx = totals.split([1, x.shape[1], x.shape[1]])
     count = count.clamp_min(1)
@@ -229,6 +293,6 @@ def _terms_over_ranks(
     centred = known - mean(known, torch.zeros_like(sum_g))
     scale = torch.rsqrt(mean(centred.square(), torch.ones_like(sum_g)))
     standard = centred * scale
-    g = _before_activation(norm, dy, standard, weight, bias)
+    g = _to_affine(norm, dy, standard, *stages)
     correction = mean(g, sum_g / count) + standard * mean(g * standard, sum_gx / count)
     return standard, known_rstd * scale, correction

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from pynorm._binding._results import Activation
 from pynorm.torch import _formula
+from pynorm.torch._checks import check_operands
 from pynorm.torch._conventions import batch_norm_format
 from pynorm.torch._dispatch import run
 from pynorm.torch._modules import BatchLayer
@@ -16,7 +17,7 @@ from pynorm.torch._route import forward_route
 
 # Not derived from nn.SyncBatchNorm: DistributedDataParallel refuses any instance of that on a CPU.
 class SyncBatchNorm(BatchLayer):
-    """`torch.nn.SyncBatchNorm`, on CPUs too: activation((x - mean) / sqrt(var + eps) * w + b).
+    """`torch.nn.SyncBatchNorm`, on CPUs too: `BatchNorm1d`'s formula, with any number of axes.
 
     In training the statistics are over the samples of all ranks of `process_group`, the default
     group unless given. Ranks may hold any number of samples, or none. In evaluation, and where
@@ -41,10 +42,13 @@ class SyncBatchNorm(BatchLayer):
         dtype: Any = None,
         *,
         activation: Activation = None,
+        output_dtype: Any = None,
         **keywords: Any,
     ) -> None:
         options = (eps, momentum, affine, track_running_stats, device, dtype)
-        super().__init__(num_features, *options, activation=activation, **keywords)
+        super().__init__(
+            num_features, *options, activation=activation, output_dtype=output_dtype, **keywords
+        )
         self.process_group = process_group
 
     @classmethod
@@ -71,13 +75,22 @@ class SyncBatchNorm(BatchLayer):
             )
 
     def _normalize(
-        self, x: Tensor, mean: Tensor | None, var: Tensor | None, training: bool, momentum: float
+        self,
+        x: Tensor,
+        skip: Tensor | None,
+        mean: Tensor | None,
+        var: Tensor | None,
+        training: bool,
+        momentum: float,
     ) -> Tensor:
         group = name_if_shared(self.process_group) if self.training else None
         if group is None:
-            return super()._normalize(x, mean, var, training, momentum)
+            return super()._normalize(x, skip, mean, var, training, momentum)
         (weight, bias), layout = self._affine(), batch_norm_format(x)
-        norm = Norm("batch", self.eps, (1,), layout, 0.0, self.activation, 1, True, momentum, group)
-        route = forward_route(x, weight, bias, mean, var)
-        y = route and run(route, norm, x, weight, bias, None, mean, var)
-        return run(_formula, norm, x, weight, bias, None, mean, var) if y is None else y  # type: ignore[return-value]
+        options = (self.activation, 1, True, momentum, group, self.output_dtype)
+        norm = Norm("batch", self.eps, (1,), layout, 0.0, *options)
+        route = forward_route(x, weight, bias, skip, mean, var)
+        if route and (y := run(route, norm, x, weight, bias, skip, mean, var)) is not None:
+            return y
+        check_operands(norm, x, weight, bias, skip)
+        return run(_formula, norm, x, weight, bias, skip, mean, var)

@@ -9,6 +9,7 @@ from torch._C import _has_storage
 from pynorm._binding import _device
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def are_plain(*tensors: Tensor | None) -> bool:

@@ -1,22 +1,27 @@
-"""The norms of `torch.nn.functional` on pynorm's kernels, and two that also add a residual."""
+"""The norms of `torch.nn.functional` on pynorm's kernels, and their fused forms."""
 
 from pynorm.torch._channel_norms import batch_norm, group_norm, instance_norm
 from pynorm.torch._feature_norms import (
     add_layer_norm,
     add_rms_norm,
+    gated_rms_norm,
     layer_norm,
     normalize,
     rms_norm,
 )
+from pynorm.torch._quantized_norms import quantized_layer_norm, quantized_rms_norm
 
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
+    "gated_rms_norm",
     "group_norm",
     "instance_norm",
     "layer_norm",
     "normalize",
+    "quantized_layer_norm",
+    "quantized_rms_norm",
     "rms_norm",
 ]
 

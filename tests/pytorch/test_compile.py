@@ -28,7 +28,7 @@ NORMS = [
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(never_steps_aside):
     torch.compiler.reset()
 
 
@@ -66,8 +66,8 @@ def test_opcheck(norm):
     with torch.no_grad():
         y, total, stats, _ = norm_operator(*arguments)
     saved = [None if each is None else each.detach() for each in (x, weight, bias)]
-    needs = [each is not None for each in saved]
-    torch.library.opcheck(backward_operator, (y, total, stats, *saved, needs, *norm))
+    needs = [each is not None for each in saved] + [False]
+    torch.library.opcheck(backward_operator, (y, total, stats, *saved, None, needs, None, *norm))
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

@@ -238,13 +238,13 @@ def test_an_axis_that_does_not_fit_is_named(axis):
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_an_unknown_activation_is_named(device):
-    with pytest.raises(ValueError, match="activation must be None, 'relu' or 'silu', got 'gelu'"):
-        ours.group_norm(torch.randn(2, 6, device=device), 2, activation="gelu")
+    with pytest.raises(ValueError, match=r"activation must be one of .*'relu', .* got 'mish'"):
+        ours.group_norm(torch.randn(2, 6, device=device), 2, activation="mish")
 
 
 def test_an_unknown_activation_moves_no_statistics():
     mean, var = torch.zeros(6), torch.ones(6)
     for function in ours.batch_norm, ours.instance_norm:
         with pytest.raises(ValueError, match="activation must be"):
-            function(torch.randn(2, 6, 3), mean, var, None, None, True, activation="gelu")
+            function(torch.randn(2, 6, 3), mean, var, None, None, True, activation="mish")
     assert not mean.any()

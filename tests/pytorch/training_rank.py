@@ -5,6 +5,7 @@ import datetime
 import functools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -114,7 +115,8 @@ def operators_in_graphs(layer, device):
     model = nn.Sequential(layer, pynorm.torch.LayerNorm(3, device=device, dtype=torch.float64))
     backend = aot_autograd(fw_compiler=record, bw_compiler=record)
     x = torch.randn(2, 3, device=device, dtype=torch.float64)
-    torch.compile(model, backend=backend, fullgraph=True)(x).sum().backward()
+    with mock.patch("pynorm.torch._dispatch.stays_in_graph", lambda *_: True):
+        torch.compile(model, backend=backend, fullgraph=True)(x).sum().backward()
     return found
 
 
