@@ -8,7 +8,7 @@
 
 namespace device {
 
-// The size of x that is well past its caches.
+// The largest size of x, well past the caches.
 extern const int64_t kBytes;
 
 pynorm::Context context();
