@@ -7,7 +7,7 @@ import sys as _sys
 import typing as _typing
 
 from pynorm import _core, distributed, mxnet, reference
-from pynorm._binding._results import Gradients, Stats
+from pynorm._binding._results import GatedGradients, Gradients, SkipGradients, Stats
 from pynorm._ops._channel_norms import (
     batch_norm_backward,
     group_norm_backward,
@@ -20,6 +20,7 @@ from pynorm._ops._feature_norms import (
     layer_norm_backward,
     rms_norm_backward,
 )
+from pynorm._ops._gated_norm import gated_rms_norm_backward
 from pynorm._ops._runtime import get_num_threads, info, set_num_threads
 from pynorm._ops._sync_batch_norm import sync_batch_norm_backward
 from pynorm._ops._vjp import vjp
@@ -29,10 +30,13 @@ if _typing.TYPE_CHECKING:
         add_layer_norm,
         add_rms_norm,
         batch_norm,
+        gated_rms_norm,
         group_norm,
         instance_norm,
         l2_normalize,
         layer_norm,
+        quantized_layer_norm,
+        quantized_rms_norm,
         rms_norm,
         sync_batch_norm,
     )
@@ -45,12 +49,16 @@ else:
         layer_norm,
         rms_norm,
     )
+    from pynorm._ops._gated_norm import gated_rms_norm
+    from pynorm._ops._quantized_norms import quantized_layer_norm, quantized_rms_norm
     from pynorm._ops._sync_batch_norm import sync_batch_norm
 
 __version__ = _core.VERSION
 
 __all__ = [
+    "GatedGradients",
     "Gradients",
+    "SkipGradients",
     "Stats",
     "add_layer_norm",
     "add_layer_norm_backward",
@@ -59,6 +67,8 @@ __all__ = [
     "batch_norm",
     "batch_norm_backward",
     "distributed",
+    "gated_rms_norm",
+    "gated_rms_norm_backward",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",
@@ -70,6 +80,8 @@ __all__ = [
     "layer_norm",
     "layer_norm_backward",
     "mxnet",
+    "quantized_layer_norm",
+    "quantized_rms_norm",
     "reference",
     "rms_norm",
     "rms_norm_backward",

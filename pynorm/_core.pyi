@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pynorm._binding._results import Accumulate, Array, Axis, Gradients, Needs, Outputs
+from pynorm._binding._results import Accumulate, Array, Axis, DType, Gradients, Needs, Outputs
 
 VERSION: str
 CENTRED: frozenset[str]
@@ -9,6 +9,8 @@ CENTRED: frozenset[str]
 class Norm:
     returns_variance: bool
     def synchronize(self, link: object, ranks: int) -> None: ...
+    def gated(self, activation: str, gate_first: bool) -> Norm: ...
+    def quantized(self, dtype: DType, block: int | None) -> Norm: ...
     def forward(
         self,
         x: Array,
@@ -19,6 +21,9 @@ class Norm:
         residual: Array | None = None,
         running_mean: Array | None = None,
         running_var: Array | None = None,
+        skip: Array | None = None,
+        gate: Array | None = None,
+        scale: Array | None = None,
     ) -> Any: ...
     def backward(
         self,
@@ -31,14 +36,30 @@ class Norm:
         weight: Array | None = None,
         bias: Array | None = None,
         dtotal: Array | None = None,
+        skip: Array | None = None,
+        gate: Array | None = None,
         from_output: bool = False,
-    ) -> Gradients: ...
+        copy_dtype: DType = None,
+    ) -> Any: ...
 
-def layer(axis: Axis, eps: float) -> Norm: ...
-def rms(axis: Axis, eps: float, weight_offset: float) -> Norm: ...
-def l2(axis: Axis, eps: float, eps_mode: str) -> Norm: ...
-def group(num_groups: int, channel_axis: int, eps: float, activation: str | None) -> Norm: ...
-def instance(channel_axis: int, eps: float, activation: str | None) -> Norm: ...
+def layer(
+    axis: Axis, eps: float, weight_offset: float, dtype: DType, total_dtype: DType = None
+) -> Norm: ...
+def rms(
+    axis: Axis, eps: float, weight_offset: float, dtype: DType, total_dtype: DType = None
+) -> Norm: ...
+def l2(axis: Axis, eps: float, eps_mode: str, dtype: DType) -> Norm: ...
+def group(
+    num_groups: int,
+    channel_axis: int,
+    eps: float,
+    activation: str | None,
+    weight_offset: float = 0.0,
+    dtype: DType = None,
+) -> Norm: ...
+def instance(
+    channel_axis: int, eps: float, activation: str | None, weight_offset: float, dtype: DType
+) -> Norm: ...
 def batch(
     training: bool,
     channel_axis: int,
@@ -46,6 +67,7 @@ def batch(
     activation: str | None,
     momentum: float = 0.1,
     unbiased: bool = True,
+    dtype: DType = None,
 ) -> Norm: ...
 def autograd_forward(
     options: Sequence[Any],

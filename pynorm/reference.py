@@ -2,7 +2,7 @@
 
 Each function takes the arguments of its namesake in `pynorm`, less `out`, `needs` and
 `accumulate`, and does not check them. Results are left unrounded: float64, or long double where x
-is float64.
+is float64. A total, and a quantized result with its scale, are rounded by definition.
 
 >>> pynorm.reference.layer_norm(np.float32([1, 3]), eps=0)
 array([-1.,  1.])
@@ -14,8 +14,15 @@ from collections.abc import Callable as _Callable
 
 import numpy as _np
 
-from pynorm._ops import _channel_norms, _feature_norms, _sync_batch_norm
-from pynorm._verify import _formula
+from pynorm._binding import _results
+from pynorm._ops import (
+    _channel_norms,
+    _feature_norms,
+    _gated_norm,
+    _quantized_norms,
+    _sync_batch_norm,
+)
+from pynorm._verify import _formula, _stages
 
 _Function = _Callable[..., _typing.Any]
 _RUNNING = ("running_mean", "running_var", "momentum", "unbiased")
@@ -23,13 +30,20 @@ _RUNNING = ("running_mean", "running_var", "momentum", "unbiased")
 
 def _forward(operator: str, x: object, return_stats: bool, **options: _typing.Any) -> object:
     results = []
-    if "residual" in options:
-        x = _formula.rounded_total(x, options.pop("residual"))
+    residual, scale, block = (options.pop(name, None) for name in ("residual", "scale", "block"))
+    if residual is not None:
+        x = _stages.rounded_total(x, residual, options["total_dtype"])
         results.append(x)
     running = {name: options.pop(name) for name in _RUNNING if name in options}
     formula = _formula.Formula(operator, x, **options)
     stats = formula.statistics(**running)
-    results = [formula.forward(stats), *results, *([stats] if return_stats else [])]
+    y = formula.forward(stats)
+    if operator.startswith("quantized_"):
+        dtype = _stages.as_numpy_dtype(options["dtype"]).name
+        if scale is None:
+            scale = _stages.scales_of(y, dtype, block).astype(_np.float32)
+        y, results = _stages.quantized(y, scale, dtype), [scale, *results]
+    results = [y, *results, *([stats] if return_stats else [])]
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -38,9 +52,11 @@ def _backward(operator: str, dy: object, stats: _typing.Any, **options: _typing.
     dtotal, from_output = options.pop("dtotal", None), options.pop("from_output", False)
     formula = _formula.Formula(operator, x, **options)
     gradients, _ = formula.backward(dy, stats, from_output=from_output)
-    if dtotal is None:
-        return gradients
-    return gradients._replace(dx=gradients.dx + formula.widened(dtotal))
+    if dtotal is not None:
+        gradients["dx"] = gradients["dx"] + formula.widened(dtotal)
+    if "dgate" in gradients:
+        return _results.GatedGradients(gradients["dx"], gradients["dweight"], gradients["dgate"])
+    return (_results.SkipGradients if "dskip" in gradients else _results.Gradients)(**gradients)
 
 
 def _formula_of(function: _Function) -> _Function:
@@ -55,8 +71,7 @@ def _formula_of(function: _Function) -> _Function:
         arguments = signature.bind(*args, **kwargs)
         arguments.apply_defaults()
         with _np.errstate(all="ignore"):
-            operator = name.removeprefix("add_").removeprefix("sync_").removesuffix("_backward")
-            return evaluate(operator, **arguments.arguments)
+            return evaluate(name.removesuffix("_backward"), **arguments.arguments)
 
     formula.__name__ = formula.__qualname__ = name
     formula.__doc__ = f"`pynorm.{name}` in plain NumPy and higher precision."
@@ -74,6 +89,10 @@ add_layer_norm = _formula_of(_feature_norms.add_layer_norm)
 add_layer_norm_backward = _formula_of(_feature_norms.add_layer_norm_backward)
 add_rms_norm = _formula_of(_feature_norms.add_rms_norm)
 add_rms_norm_backward = _formula_of(_feature_norms.add_rms_norm_backward)
+gated_rms_norm = _formula_of(_gated_norm.gated_rms_norm)
+gated_rms_norm_backward = _formula_of(_gated_norm.gated_rms_norm_backward)
+quantized_layer_norm = _formula_of(_quantized_norms.quantized_layer_norm)
+quantized_rms_norm = _formula_of(_quantized_norms.quantized_rms_norm)
 group_norm = _formula_of(_channel_norms.group_norm)
 group_norm_backward = _formula_of(_channel_norms.group_norm_backward)
 instance_norm = _formula_of(_channel_norms.instance_norm)

@@ -11,7 +11,8 @@ import numpy as np
 from pynorm._binding._device import cuda_module
 from pynorm._binding._results import Array
 
-DTYPES = ("float32", "float64", "float16", "bfloat16")  # a dtype's number is the core's
+# A dtype's number is the core's.
+DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "float8_e4m3fn")
 HOST = -1  # in place of a CUDA device's index
 
 
@@ -27,12 +28,43 @@ def read_only(name: str) -> ValueError:
     return ValueError(f"{name} is read-only, but is written in place; pass a writeable array")
 
 
-def bfloat16_dtype() -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """One of DTYPES."""
+    if hasattr(np, name):
+        return np.dtype(name)
     try:
         import ml_dtypes
     except ImportError as error:
-        raise TypeError("bfloat16 NumPy arrays need the ml_dtypes package") from error
-    return np.dtype(ml_dtypes.bfloat16)
+        raise TypeError(f"{name} NumPy arrays need the ml_dtypes package") from error
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def dtype_name(dtype: Any) -> str | None:
+    """Which of DTYPES a name or any library's dtype stands for, if one."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES and dtype is not None:
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):
+            name = np.dtype(dtype).name
+    return name if name in DTYPES else None
+
+
+def _jax_tracer() -> Any:
+    return getattr(sys.modules.get("jax.core"), "Tracer", ())
+
+
+def refuse_lookalikes(name: str, value: object) -> None:
+    """Raises for what passes for an array but has no strided memory, and says what would do."""
+    if isinstance(value, _jax_tracer()):
+        raise TypeError(
+            f"{name} is a JAX tracer, but this function needs an array's memory; "
+            "under jit, grad and vmap use its namesake in pynorm.jax"
+        )
+    is_sparse = any("sparse" in kind.__module__.split(".") for kind in type(value).__mro__)
+    if is_sparse or "sparse" in str(getattr(value, "layout", "")):
+        raise TypeError(
+            f"{name} must be a plain strided CPU or CUDA array, got a sparse "
+            f"{type(value).__name__}; convert it with .toarray() or .to_dense()"
+        )
 
 
 def as_numpy(name: str, value: object) -> np.ndarray[Any, Any]:
@@ -41,6 +73,8 @@ def as_numpy(name: str, value: object) -> np.ndarray[Any, Any]:
         raise TypeError(f"{name} is a masked array; fill it with .filled(), or pass its .data")
     if value is None:
         raise missing(name)
+    if not isinstance(value, (np.ndarray, list, tuple)):
+        refuse_lookalikes(name, value)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -72,6 +106,9 @@ class Library:
         except TypeError:  # a producer from before DLPack 1
             return array.__dlpack__(**options)
 
+    def exports_float8_as_bytes(self, array: Array) -> bool:
+        return False
+
     def is_immutable(self, array: Array) -> bool:
         """Asked in other ways too, since not every producer of such arrays sets DLPack's flag."""
         if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
@@ -93,6 +130,14 @@ class Library:
 
     def empty_like(self, model: Array) -> Array:
         return self.empty((), 0, 0)
+
+    def empty_as(self, model: Array, dtype: int, memory_format: object) -> Array:
+        """`empty_like` in another dtype."""
+        return self.empty((), 0, 0)
+
+    def scalar(self, value: float, device: int) -> Array:
+        """A float32 on a GPU, set without waiting for it."""
+        raise TypeError("scale is a number, but must be an array on x's GPU")
 
     def empty(self, shape: Sequence[int], dtype: int, device: int) -> Array:
         raise ValueError(
@@ -142,6 +187,13 @@ class _Torch(Library):
     def to_float64(self, name: str, array: Array) -> Array:
         return array.double()
 
+    def empty_as(self, model: Array, dtype: int, memory_format: object) -> Array:
+        layout = memory_format or self.torch.preserve_format
+        return self.torch.empty_like(model, dtype=self.dtypes[dtype], memory_format=layout)
+
+    def scalar(self, value: float, device: int) -> Array:
+        return self.empty((), DTYPES.index("float32"), device).fill_(value)
+
     def empty(self, shape: Sequence[int], dtype: int, device: int) -> Array:
         place = "cpu" if device == HOST else f"cuda:{device}"
         return self.torch.empty(shape, dtype=self.dtypes[dtype], device=place)
@@ -176,7 +228,11 @@ class _CuPy(Library):
         self._captured: list[Array] = []  # for good, since nothing tells when a graph has gone
 
     def export(self, array: Array, stream: int | None) -> object:
-        return array.__dlpack__(stream=-1)
+        exported = array.view("int8") if self.exports_float8_as_bytes(array) else array
+        return exported.__dlpack__(stream=-1)
+
+    def exports_float8_as_bytes(self, array: Array) -> bool:
+        return array.dtype.itemsize == 1 and array.dtype.name == "float8_e4m3fn"
 
     def stream(self, device: int) -> int:
         with self.cupy.cuda.Device(device):
@@ -190,10 +246,17 @@ class _CuPy(Library):
         with model.device:
             return self.cupy.empty_like(model, dtype=model.dtype)
 
-    def empty(self, shape: Sequence[int], dtype: int, device: int) -> Array:
-        name = DTYPES[dtype]
+    def empty_as(self, model: Array, dtype: int, memory_format: object) -> Array:
+        with model.device:
+            return self.cupy.empty_like(model, dtype=numpy_dtype(DTYPES[dtype]))
+
+    def scalar(self, value: float, device: int) -> Array:
         with self.cupy.cuda.Device(device):
-            return self.cupy.empty(tuple(shape), bfloat16_dtype() if name == "bfloat16" else name)
+            return self.temporary(self.cupy.full((), value, "float32"))
+
+    def empty(self, shape: Sequence[int], dtype: int, device: int) -> Array:
+        with self.cupy.cuda.Device(device):
+            return self.cupy.empty(tuple(shape), numpy_dtype(DTYPES[dtype]))
 
     def lends_scratch(self, device: int, stream: int) -> bool:
         return not cuda_module().is_capturing(device, stream)
@@ -229,5 +292,7 @@ def _find_library(kind: type) -> Library | None:
             if adapter is _Torch and kind.__torch_dispatch__ is not base.__torch_dispatch__:  # type: ignore[attr-defined]
                 return _Torch(module, is_wrapper=True)
             return KNOWN_TYPES.setdefault(base, adapter(module))
+    if issubclass(kind, _jax_tracer()):
+        return None
     speaks_dlpack = hasattr(kind, "__dlpack__") and not issubclass(kind, (np.ndarray, np.generic))
     return FOREIGN if speaks_dlpack else None

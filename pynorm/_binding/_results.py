@@ -5,13 +5,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any  # of NumPy, PyTorch, CuPy or any other DLPack producer
 Axis: TypeAlias = int | Sequence[int]
-Activation: TypeAlias = Literal["relu", "silu"] | None
+Activation: TypeAlias = Literal["relu", "silu", "gelu"] | None
+GateActivation: TypeAlias = Literal["silu", "sigmoid"]
+DType: TypeAlias = Any  # a name, or a dtype of NumPy or PyTorch
 EpsMode: TypeAlias = Literal["add", "max"]
 Needs: TypeAlias = Sequence[bool]
 Outputs: TypeAlias = Sequence[Array | None] | None
 Accumulate: TypeAlias = bool | Sequence[bool]
 
-ALL = (True, True, True)
+ALL = (True, True, True)  # as the default of `needs`, it also stands for a fourth gradient
 
 
 class Stats(NamedTuple):
@@ -27,3 +29,20 @@ class Gradients(NamedTuple):
     dx: Array | None
     dweight: Array | None
     dbias: Array | None
+
+
+class SkipGradients(NamedTuple):
+    """The result of a backward call that was given a skip."""
+
+    dx: Array | None
+    dweight: Array | None
+    dbias: Array | None
+    dskip: Array | None
+
+
+class GatedGradients(NamedTuple):
+    """The result of `gated_rms_norm_backward`."""
+
+    dx: Array | None
+    dweight: Array | None
+    dgate: Array | None

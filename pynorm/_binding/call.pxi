@@ -2,10 +2,13 @@
 
 cimport cython
 from cpython.object cimport PyObject
+from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uintptr_t
 from libcpp cimport bool as cpp_bool
 
 from pynorm._binding cimport native
+
+from numbers import Real
 
 import numpy as np
 
@@ -20,7 +23,6 @@ cdef class _Table:
     cdef list names
     cdef dict rows  # by name
     cdef int mean, rstd
-    cdef int first_result, last_result  # the range of those with a model: y and total, or gradients
 
     @staticmethod
     cdef _Table of(native.Operands operands):
@@ -28,8 +30,6 @@ cdef class _Table:
         table.names = [operands.row(index).name.decode() for index in range(operands.size())]
         table.rows = {name: index for index, name in enumerate(table.names)}
         table.mean, table.rstd = table.rows["stats.mean"], table.rows["stats.rstd"]
-        results = [i for i in range(operands.size()) if operands.row(i).model != native.kNoMember]
-        table.first_result, table.last_result = min(results), max(results) + 1
         return table
 
 
@@ -56,6 +56,7 @@ cdef class _Call(_Viewer):
         cdef _Call call = _Call.__new__(_Call)
         call.norm, call.table, call.arrays = norm, table, <char*>arrays
         call.serves_autograd, call.outputs_are_blank = serves_autograd, True
+        call.quantizes = native.is_quantized(norm[0])
         if table is FORWARD:
             call.operands = native.Operands((<native.Forward*>arrays)[0])
         else:
@@ -73,11 +74,24 @@ cdef class _Call(_Viewer):
 
     cdef int give(self, int index, object array, str name=None) except -1:
         name = self.table.names[index] if name is None else name
+        if self.row(index).shape == native.ShapeRule.one_scale and isinstance(array, Real):
+            array = self.place_scale(name, array)
         if not native.is_written(self.norm[0], self.row(index)[0]):
             array = self.read(name, array, self.view(index))
             self.inputs[index] = <PyObject*>array
         elif (copy := self.write(name, array, self.view(index))) is not None:
             self.copies = {**(self.copies or {}), index: copy}
+
+    cdef object place_scale(self, str name, double number):
+        """A number as an array on the call's device."""
+        if not 0 < <float>number < INFINITY:
+            raise ValueError(f"{name} must be positive and finite in float32, got {number}")
+        if self.device == HOST:
+            array = np.array(number, np.float32)
+        else:
+            array = self.library.scalar(number, self.device)
+        self.keep(array)
+        return array
 
     cdef int give_all(self, object x, object out, tuple optional) except -1:
         """`optional` has an array or None for each of the rows that follow x's."""
@@ -97,10 +111,22 @@ cdef class _Call(_Viewer):
             return out
         native.describe_result(self.norm[0], self.operands, row[0], self.view(index)[0])
         if row.model == native.kNoMember:
-            return self.make(None, self.view(index))
-        model = <object>self.inputs[self.operands.index_of(row.model)]
-        is_full = row.shape == native.ShapeRule.full
-        return self.make(model, self.view(index), self.memory_format if is_full else None)
+            return self.make(self.view(index))
+        return self.result_like(self.operands.index_of(row.model), index)
+
+    cdef object result_like(self, int model, int index):
+        is_full = self.row(index).shape == native.ShapeRule.full
+        return self.make_like(
+            <object>self.inputs[model], self.view(model).dtype,
+            self.memory_format if is_full else None, self.view(index)
+        )
+
+    cdef object result_again(self, int index, int original, native.DType dtype):
+        """A new array for a result of x's shape that repeats another, in `dtype`."""
+        cdef native.Array* view = self.view(index)
+        native.describe_result(self.norm[0], self.operands, self.row(original)[0], view[0])
+        view.dtype = dtype
+        return self.result_like(0, index)
 
     cdef object gradient(self, int index, object out, bint accumulate):
         if out is None and not self.takes(index):

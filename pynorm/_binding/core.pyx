@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 
 from pynorm._binding cimport native
 
-from pynorm._binding._results import Gradients, Stats
+from pynorm._binding._results import Stats
 
 cnp.import_array()
 
@@ -18,6 +18,7 @@ include "dlpack.pxi"
 include "site.pxi"
 include "views.pxi"
 include "call.pxi"
+include "returns.pxi"
 include "exchange.pxi"
 
 cdef extern from *:
@@ -27,8 +28,6 @@ VERSION = PYNORM_VERSION.decode()
 CENTRED = frozenset(
     [kind for op, kind in enumerate(OPERATORS) if native.is_centred(<native.Operator><int>op)]
 )
-
-cdef object _new_tuple = tuple.__new__  # a named tuple's own constructor is written in Python
 
 
 @cython.final
@@ -49,17 +48,29 @@ cdef class Norm:
         _connect(&self.exchange, link, ranks)
         self.norm.exchange = &self.exchange
 
+    def gated(self, activation, gate_first):
+        _set_gate(&self.norm, activation, gate_first)
+        return self
+
+    def quantized(self, dtype, block):
+        self.norm.dtype = _dtype("dtype", dtype, quantized=True)
+        if block is not None:
+            self.norm.block = _integer("block", block)
+        return self
+
     cpdef forward(
         self, x, out, bint return_stats, weight=None, bias=None, residual=None, running_mean=None,
-        running_var=None
+        running_var=None, skip=None, gate=None, scale=None
     ):
-        """y; or a tuple of y, any total, and the statistics and variance if asked for."""
+        """y; or a tuple of y, any scale and total, and the statistics and variance if asked for."""
         cdef native.Forward arrays
         cdef _Call call = _Call.of(&self.norm, FORWARD, &arrays, self.serves_autograd)
         call.memory_format = self.memory_format
         try:
-            call.give_all(x, out, (weight, bias, residual, running_mean, running_var))
-            results = _outputs(call, out)
+            call.give_all(
+                x, out, (weight, bias, residual, running_mean, running_var, skip, gate, scale)
+            )
+            results = _outputs(call, out, residual is not None, scale)
             if return_stats and self.serves_autograd:
                 results = _joined(results, call.packed_statistics(None))
             elif return_stats:
@@ -76,14 +87,18 @@ cdef class Norm:
 
     cpdef backward(
         self, dy, x, stats, needs, out, accumulate, weight=None, bias=None, dtotal=None,
-        bint from_output=False
+        skip=None, gate=None, bint from_output=False, copy_dtype=None
     ):
+        """The gradients by name. With a `copy_dtype`, a plain tuple that ends with dx in that."""
+        cdef _Returns returns = (
+            SKIP_GRADIENTS if skip is not None else GRADIENTS if gate is None else GATED_GRADIENTS
+        )
         cdef native.Backward arrays
         arrays.from_output = from_output
         cdef _Call call = _Call.of(&self.norm, BACKWARD, &arrays, self.serves_autograd)
         call.memory_format = self.memory_format
         try:
-            call.give_all(x, out, (weight, bias, dtotal))
+            call.give_all(x, out, (weight, bias, dtotal, skip, gate))
             call.give(BACKWARD.rows["dy"], dy)
             if self.serves_autograd:
                 call.packed_statistics(stats)
@@ -92,47 +107,17 @@ cdef class Norm:
                 if mean is not None:
                     call.give(BACKWARD.mean, mean)
                 call.give(BACKWARD.rstd, rstd)
-            gradients = _gradients(call, needs, out, accumulate)
+            gradients = _gradients(call, returns, needs, out, accumulate)
+            if copy_dtype is not None:
+                copy = call.result_again(
+                    BACKWARD.rows["dx_copy"], returns.rows[0], _dtype("copy_dtype", copy_dtype)
+                )
+                gradients = (*gradients, copy)
             call.run()
         except (MemoryError, RuntimeError) as error:
             call.explain(error)
             raise
-        return _new_tuple(Gradients, gradients)
-
-
-cdef tuple _joined(object results, object more):
-    return <tuple>results + (more,) if type(results) is tuple else (results, more)
-
-
-cdef object _outputs(_Call call, object out):
-    """y, or a tuple if the call has more arrays of x's shape to give."""
-    cdef int rows[native.kMostRows]
-    cdef int index, count = 0
-    for index in range(FORWARD.first_result, FORWARD.last_result):
-        rows[count] = index
-        count += call.takes(index)
-    if count == 1:
-        return call.result(rows[0], out, "out")
-    cdef tuple outs = (None,) * count if out is None else (
-        _several("out", out, count, "a pair (y, total)")
-    )
-    return tuple([call.result(rows[index], outs[index]) for index in range(count)])
-
-
-cdef list _gradients(_Call call, object needs, object out, object accumulate):
-    cdef tuple wanted = _several("needs", needs, 3, "three bools, for dx, dweight and dbias")
-    cdef tuple outs = (None, None, None) if out is None else _several(
-        "out", out, 3, "a triple (dx, dweight, dbias)"
-    )
-    cdef tuple adds = (accumulate,) * 3 if _is_bool(accumulate) else (
-        _several("accumulate", accumulate, 3, "a bool, or three for dx, dweight and dbias")
-    )
-    cdef int place
-    return [
-        call.gradient(BACKWARD.first_result + place, outs[place], adds[place])
-        if wanted[place] else None
-        for place in range(len(wanted))
-    ]
+        return gradients
 
 
 cdef Norm _feature_norm(native.Operator op, object axis, object eps):
@@ -152,40 +137,45 @@ cdef Norm _channel_norm(native.Operator op, object channel_axis, object eps, obj
     return result
 
 
-def layer(axis, eps):
-    return _feature_norm(native.Operator.layer, axis, eps)
-
-
-def rms(axis, eps, weight_offset):
-    cdef Norm result = _feature_norm(native.Operator.rms, axis, eps)
+cdef Norm _finished(Norm result, object weight_offset, object dtype, object total_dtype=None):
     result.norm.weight_offset = _real("weight_offset", weight_offset)
+    _set_dtypes(&result.norm, dtype, total_dtype)
     return result
 
 
-def l2(axis, eps, eps_mode):
+def layer(axis, eps, weight_offset, dtype, total_dtype=None):
+    cdef Norm result = _feature_norm(native.Operator.layer, axis, eps)
+    return _finished(result, weight_offset, dtype, total_dtype)
+
+
+def rms(axis, eps, weight_offset, dtype, total_dtype=None):
+    cdef Norm result = _feature_norm(native.Operator.rms, axis, eps)
+    return _finished(result, weight_offset, dtype, total_dtype)
+
+
+def l2(axis, eps, eps_mode, dtype):
     cdef Norm result = _feature_norm(native.Operator.l2, axis, eps)
     result.norm.eps_mode = <native.EpsMode>_choice("eps_mode", eps_mode, ("add", "max"))
-    return result
+    return _finished(result, 0.0, dtype)
 
 
-def group(num_groups, channel_axis, eps, activation):
+def group(num_groups, channel_axis, eps, activation, weight_offset=0.0, dtype=None):
     cdef Norm result = _channel_norm(native.Operator.group, channel_axis, eps, activation)
     result.norm.num_groups = _integer("num_groups", num_groups)
-    return result
+    return _finished(result, weight_offset, dtype)
 
 
-def instance(channel_axis, eps, activation):
-    return _channel_norm(native.Operator.instance, channel_axis, eps, activation)
+def instance(channel_axis, eps, activation, weight_offset, dtype):
+    cdef Norm result = _channel_norm(native.Operator.instance, channel_axis, eps, activation)
+    return _finished(result, weight_offset, dtype)
 
 
-def batch(training, channel_axis, eps, activation, momentum=0.1, bint unbiased=True):
+def batch(training, channel_axis, eps, activation, momentum=0.1, bint unbiased=True, dtype=None):
     cdef Norm result = _channel_norm(native.Operator.batch, channel_axis, eps, activation)
-    if not _is_bool(training):
-        raise TypeError(f"training must be True or False, got {training!r}")
-    result.norm.training = training
+    result.norm.training = _flag("training", training)
     result.norm.momentum = _real("momentum", momentum)
     result.norm.unbiased = unbiased
-    return result
+    return _finished(result, 0.0, dtype)
 
 
 include "autograd.pxi"

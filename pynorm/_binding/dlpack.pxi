@@ -43,12 +43,16 @@ cdef int _device_of(str name, int device_type, int index) except -2:
     raise ValueError(f"{name} is on DLPack device type {device_type}; use a CPU or CUDA array")
 
 
-cdef bint _view_tensor(str name, const native.Tensor* tensor, native.Array* view) except -1:
+cdef bint _view_tensor(
+    str name, const native.Tensor* tensor, native.Array* view, bint or_8_bit
+) except -1:
     """Fills the view, or returns False for integers and booleans."""
     cdef int code = tensor.code, bits = tensor.bits * tensor.lanes, axis
-    if code == native.kInt or code == native.kUInt or code == native.kBool:
+    if or_8_bit and bits == 8 and (code == native.kInt or code == native.kFloat8E4m3fn):
+        view.dtype = native.DType.int8 if code == native.kInt else native.DType.float8_e4m3fn
+    elif code == native.kInt or code == native.kUInt or code == native.kBool:
         return False
-    if code == native.kFloat and tensor.lanes == 1 and bits in (16, 32, 64):
+    elif code == native.kFloat and tensor.lanes == 1 and bits in (16, 32, 64):
         view.dtype = native.DType.float32 if bits == 32 else (
             native.DType.float64 if bits == 64 else native.DType.float16
         )

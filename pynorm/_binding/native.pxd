@@ -2,6 +2,7 @@
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libcpp cimport bool
+from libcpp.optional cimport optional
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -13,7 +14,7 @@ cdef extern from "bridge.h" namespace "pynorm::bridge":
 
 cdef extern from "pynorm.h" namespace "pynorm" nogil:
     enum class DType:
-        float32, float64, float16, bfloat16
+        float32, float64, float16, bfloat16, int8, float8_e4m3fn
 
     enum class Operator:
         layer, rms, l2, group, instance, batch
@@ -22,6 +23,9 @@ cdef extern from "pynorm.h" namespace "pynorm" nogil:
         add, max
 
     enum class Activation:
+        pass
+
+    enum class GateActivation:
         pass
 
     cppclass Array:
@@ -55,6 +59,10 @@ cdef extern from "pynorm.h" namespace "pynorm" nogil:
         Activation activation
         bool training, unbiased
         Exchange* exchange
+        optional[DType] dtype, total_dtype
+        optional[int64_t] block
+        GateActivation gate_activation
+        bool gate_first
 
     cppclass Forward:
         bool outputs_are_blank
@@ -79,7 +87,7 @@ cdef extern from "operands.h" namespace "pynorm":
         kMostRows "pynorm::Operands::kMostRows"
 
     enum class ShapeRule:
-        full, parameter, statistic
+        full, parameter, statistic, scales, one_scale
 
     cppclass OperandRow:
         const char* name
@@ -96,7 +104,16 @@ cdef extern from "operands.h" namespace "pynorm":
         bool takes(const Norm&, const OperandRow&)
 
     bool is_centred(Operator)
+    bool is_quantized(const Norm&)
     bool is_written(const Norm&, const OperandRow&)
+
+
+cdef extern from "stages.h" namespace "pynorm":
+    const char* kActivationNames[]
+    const char* kGateActivationNames[]
+    enum:
+        kActivations "std::size(pynorm::kActivationNames)"
+        kGateActivations "std::size(pynorm::kGateActivationNames)"
 
 
 cdef extern from "checks.h" namespace "pynorm":
@@ -109,6 +126,7 @@ cdef extern from "checks.h" namespace "pynorm":
 
 cdef extern from "layout.h" namespace "pynorm":
     int64_t size_of(DType dtype)
+    bool is_8_bit(DType dtype)
     int64_t element_count(const Array& array)
 
 
@@ -119,7 +137,7 @@ cdef extern from "overlap.h" namespace "pynorm":
 cdef extern from "dlpack.h" namespace "pynorm::dlpack":
     enum:
         kCpu, kCuda, kCudaHost, kCudaManaged
-        kInt, kUInt, kFloat, kBfloat, kComplex, kBool
+        kInt, kUInt, kFloat, kBfloat, kComplex, kBool, kFloat8E4m3fn
         kReadOnly, kIsCopied
 
     struct Tensor:

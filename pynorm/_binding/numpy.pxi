@@ -10,7 +10,7 @@ from pynorm._binding cimport native
 
 import numpy as np
 
-from pynorm._binding._libraries import bfloat16_dtype, unsupported_dtype
+from pynorm._binding._libraries import DTYPES, numpy_dtype, unsupported_dtype
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -20,15 +20,16 @@ cdef extern from "numpy/arrayobject.h":
     )
 
 cdef int _bfloat16_number = -1  # known once an array of it has been seen
-cdef list _numpy_dtypes = [np.dtype("float32"), np.dtype("float64"), np.dtype("float16"), None]
+cdef list _numpy_dtypes = [None] * len(DTYPES)  # likewise
 
 
 cdef inline int _log_size(native.DType dtype) noexcept:
     """For shifts, since a division for each stride would show in a small call."""
-    return 3 if dtype == native.DType.float64 else 2 if dtype == native.DType.float32 else 1
+    cdef int size = native.size_of(dtype)
+    return (size >> 1) - (size >> 3)
 
 
-cdef bint _find_dtype(cnp.ndarray array, native.DType* dtype) except -1:
+cdef bint _find_dtype(cnp.ndarray array, native.DType* dtype, bint or_8_bit=False) except -1:
     global _bfloat16_number
     cdef int number = cnp.PyArray_TYPE(array)
     if number == cnp.NPY_FLOAT32:
@@ -37,17 +38,21 @@ cdef bint _find_dtype(cnp.ndarray array, native.DType* dtype) except -1:
         dtype[0] = native.DType.float64
     elif number == cnp.NPY_FLOAT16:
         dtype[0] = native.DType.float16
+    elif or_8_bit and number == cnp.NPY_INT8:
+        dtype[0] = native.DType.int8
     elif number == _bfloat16_number or array.dtype.name == "bfloat16":
         _bfloat16_number = number
         dtype[0] = native.DType.bfloat16
+    elif or_8_bit and array.dtype.name == "float8_e4m3fn":
+        dtype[0] = native.DType.float8_e4m3fn
     else:
         return False
     return True
 
 
-cdef bint _view_numpy(cnp.ndarray array, native.Array* view) except -1:
+cdef bint _view_numpy(cnp.ndarray array, native.Array* view, bint or_8_bit=False) except -1:
     """Fills the view and returns True if the core can use the array as it lies."""
-    if not (_find_dtype(array, &view.dtype) and cnp.PyArray_ISBEHAVED_RO(array)):
+    if not (_find_dtype(array, &view.dtype, or_8_bit) and cnp.PyArray_ISBEHAVED_RO(array)):
         return False
     cdef int axis, shift = _log_size(view.dtype)
     view.data = cnp.PyArray_DATA(array)
@@ -100,7 +105,7 @@ cdef cnp.ndarray _new_numpy(native.Array* view):
         shape[axis] = view.shape[axis]
         strides[axis] = view.strides[axis] * size
     if _numpy_dtypes[<int>view.dtype] is None:
-        _numpy_dtypes[<int>view.dtype] = bfloat16_dtype()
+        _numpy_dtypes[<int>view.dtype] = numpy_dtype(DTYPES[<int>view.dtype])
     cdef cnp.dtype descr = _numpy_dtypes[<int>view.dtype]
 
     # NumPy aligns to 16 bytes. Starting on a cache line is worth a second object when large.

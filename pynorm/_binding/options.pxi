@@ -7,13 +7,27 @@ from pynorm._binding cimport native
 
 import numpy as np
 
+from pynorm._binding._libraries import DTYPES, dtype_name
+
 # In the order of the core's enumerators.
 cdef tuple OPERATORS = ("layer", "rms", "l2", "group", "instance", "batch")
-cdef tuple ACTIVATIONS = (None, "relu", "silu")
+cdef tuple ACTIVATIONS = (None, *_names(native.kActivationNames, native.kActivations)[1:])
+cdef tuple GATE_ACTIVATIONS = _names(native.kGateActivationNames, native.kGateActivations)
+cdef dict _dtype_numbers = {}  # by the values that have named one
+
+
+cdef tuple _names(const char* const* names, int count):
+    return tuple([names[index].decode() for index in range(count)])
 
 
 cdef bint _is_bool(object value) except -1:
     return isinstance(value, int) or isinstance(value, np.bool_)
+
+
+cdef bint _flag(str name, object value) except -1:
+    if not _is_bool(value):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
 
 
 cdef double _real(str name, object value) except? -1:
@@ -40,6 +54,40 @@ cdef int _choice(str name, object value, tuple choices) except -1:
         if value == choices[number]:
             return number
     raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
+cdef native.DType _dtype(str name, object value, bint quantized=False) except *:
+    """A name, or a dtype of any library: one of 8 bits if `quantized`, and otherwise not."""
+    cdef int number
+    try:
+        number = _dtype_numbers[value]
+    except (KeyError, TypeError):
+        known = dtype_name(value)
+        number = -1 if known is None else _dtype_numbers.setdefault(value, DTYPES.index(known))
+    if number >= 0 and native.is_8_bit(<native.DType>number) == quantized:
+        return <native.DType>number
+    choices = [
+        each for number, each in enumerate(DTYPES)
+        if native.is_8_bit(<native.DType>number) == quantized
+    ]
+    hint = "; quantized_rms_norm and quantized_layer_norm give 8 bits" * (
+        not quantized and dtype_name(value) is not None
+    )
+    raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}{hint}")
+
+
+cdef int _set_dtypes(native.Norm* norm, object dtype, object total_dtype) except -1:
+    if dtype is not None:
+        norm.dtype = _dtype("dtype", dtype)
+    if total_dtype is not None:
+        norm.total_dtype = _dtype("total_dtype", total_dtype)
+
+
+cdef int _set_gate(native.Norm* norm, object activation, object gate_first) except -1:
+    norm.gate_activation = <native.GateActivation>_choice(
+        "activation", activation, GATE_ACTIVATIONS
+    )
+    norm.gate_first = _flag("gate_first", gate_first)
 
 
 cdef tuple _several(str name, object value, int count, str wanted):

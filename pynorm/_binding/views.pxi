@@ -6,12 +6,15 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 from pynorm._binding cimport native
 
-from pynorm._binding._libraries import FOREIGN, as_numpy, read_only, unsupported_dtype
+from pynorm._binding._libraries import (
+    FOREIGN, as_numpy, read_only, refuse_lookalikes, unsupported_dtype
+)
 
 
 @cython.no_gc
 cdef class _Viewer(_Site):
     cdef bint serves_autograd  # which looks after requires_grad and version counters itself
+    cdef bint quantizes  # so that an 8-bit array may be written
     cdef set guests  # the other libraries that have arrays on the call's GPU
     cdef list changed  # the arrays whose library is told of a write
 
@@ -44,17 +47,18 @@ cdef class _Viewer(_Site):
         if cnp.PyArray_Check(array):
             memory = array if cnp.PyArray_CheckExact(array) else as_numpy(name, array)
             self.expect_device(name, HOST)
-            if not _find_dtype(memory, &view.dtype):
+            if not _find_dtype(memory, &view.dtype, self.quantizes):
                 raise unsupported_dtype(name, array.dtype)
             if not cnp.PyArray_ISWRITEABLE(memory):
                 raise read_only(name)
-            if _view_numpy(memory, view):
+            if _view_numpy(memory, view, self.quantizes):
                 return None
             copy = _usable_copy(name, memory)
             _view_numpy(copy, view)
             return memory, copy
         library = _library_of(array)
         if library is None:
+            refuse_lookalikes(name, array)
             raise TypeError(
                 f"{name} is written in place, so it must be an array, got {type(array).__name__}"
             )
@@ -67,24 +71,36 @@ cdef class _Viewer(_Site):
         memory = _numpy_over(view)
         return memory, _copy_for(memory, view)
 
-    cdef object make(self, object model, native.Array* view, object memory_format=None):
-        """A new array as `view` describes it, which then views that. `model` may lend a layout."""
+    cdef object make(self, native.Array* view):
+        """A new array as `view` describes it, which then views that."""
         if self.library is None:
             return _new_numpy(view)
-        if memory_format is not None:
+        shape = [view.shape[axis] for axis in range(view.ndim)]
+        array = self.library.empty(shape, <int>view.dtype, self.device)
+        self.view_new(array, view)
+        return array
+
+    cdef object make_like(
+        self, object model, native.DType model_dtype, object memory_format, native.Array* view
+    ):
+        """Likewise, in the layout that the library gives a result for `model`."""
+        if self.library is None or native.is_8_bit(view.dtype):
+            return self.make(view)
+        if _library_of(model) is not self.library:
+            return self.make(view)
+        if view.dtype != model_dtype:
+            array = self.library.empty_as(model, <int>view.dtype, memory_format)
+        elif memory_format is not None:
             array = self.library.empty_like(model, memory_format=memory_format)
-        elif model is not None and _library_of(model) is self.library:
-            array = self.library.empty_like(model)
         else:
-            shape = [view.shape[axis] for axis in range(view.ndim)]
-            array = self.library.empty(shape, <int>view.dtype, self.device)
+            array = self.library.empty_like(model)
         self.view_new(array, view)
         return array
 
     cdef int view_new(self, object array, native.Array* view) except -1:
         cdef native.Tensor tensor
         self.describe("out", self.library, array, &tensor)
-        _view_tensor("out", &tensor, view)
+        _view_tensor("out", &tensor, view, True)
         if self.device == HOST:
             native.ask_for_huge_pages(
                 view.data, native.element_count(view[0]) * native.size_of(view.dtype)
@@ -115,7 +131,7 @@ cdef class _Viewer(_Site):
         self.expect_device(name, _device_of(name, tensor.device_type, tensor.device_id))
         if self.device != HOST and (library is not self.library or library is FOREIGN):
             self.guests = {library} if self.guests is None else self.guests | {library}
-        if not _view_tensor(name, &tensor, view):
+        if not _view_tensor(name, &tensor, view, writing and self.quantizes):
             return False
         if is_tensor and _lacks_memory(array, view):
             raise ValueError(f"{name} has elements but no memory; has its storage been freed?")
@@ -135,10 +151,14 @@ cdef class _Viewer(_Site):
             stream = None if self.device < 0 else <uintptr_t>self.context.stream
             capsule = library.export(array, stream)
         except (BufferError, RuntimeError) as error:
+            refuse_lookalikes(name, array)
             cause = str(error).partition("\n")[0]  # PyTorch appends a C++ stack trace
             raise TypeError(f"{name} must be a plain strided CPU or CUDA array: {cause}") from None
         self.keep(capsule)
-        return _open_capsule(name, capsule, tensor)
+        cdef uint64_t flags = _open_capsule(name, capsule, tensor)
+        if tensor.bits == 8 and library.exports_float8_as_bytes(array):
+            tensor.code = native.kFloat8E4m3fn
+        return flags
 
     cdef int check_tensor(self, str name, object torch, object tensor) except -1:
         if not self.serves_autograd and tensor.requires_grad and torch.is_grad_enabled():

@@ -8,9 +8,11 @@ from pynorm._binding._results import (
     Accumulate,
     Activation,
     Array,
+    DType,
     Gradients,
     Needs,
     Outputs,
+    SkipGradients,
     Stats,
 )
 
@@ -24,21 +26,26 @@ def group_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    weight_offset: float = 0.0,
+    skip: Array | None = None,
+    dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
 ) -> Any:
-    """y = activation((x - mean) * rstd * weight + bias), with rstd = 1 / sqrt(var + eps).
+    """y = activation((x - mean) * rstd * weight + bias + skip), with rstd = 1 / sqrt(var + eps).
 
     The statistics are over each sample's group of adjacent channels, at all positions. Axis 0 is
-    the batch. `weight` and `bias` have a value per channel or per group, and `activation` is None,
-    "relu" or "silu". Returns y, in `out` if given; with `return_stats`, y and the Stats for
-    `group_norm_backward`.
+    the batch. `weight` and `bias` have a value per channel or per group; or more axes, and then
+    broadcast against x along the samples and channels. `weight_offset` is added to a weight that is
+    given. `skip` has x's shape, and `activation` is None, "relu", "silu", "gelu" or "gelu_tanh".
+    Returns y, in x's dtype or `dtype`, and in `out` if given; with `return_stats`, y and the Stats
+    for `group_norm_backward`.
 
     >>> pynorm.group_norm([[1.0, 3.0, 9.0, 5.0]], 2, eps=0, activation="relu")
     array([[0., 1., 1., 0.]])
     """
-    norm = _core.group(num_groups, channel_axis, eps, activation)
-    return norm.forward(x, out, return_stats, weight, bias)
+    norm = _core.group(num_groups, channel_axis, eps, activation, weight_offset, dtype)
+    return norm.forward(x, out, return_stats, weight, bias, skip=skip)
 
 
 def group_norm_backward(
@@ -52,22 +59,26 @@ def group_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    weight_offset: float = 0.0,
+    skip: Array | None = None,
+    dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
-) -> Gradients:
+) -> Gradients | SkipGradients:
     """The gradients of `group_norm`, from its arguments and statistics.
 
     dy is multiplied by the activation's slope; the formulas and keywords are then those of
-    `layer_norm_backward`, with means over each group.
+    `layer_norm_backward`, with means over each group. With a `skip` that product is a fourth
+    gradient, dskip, and `needs`, `out` and `accumulate` have four entries.
 
     >>> x, weight = [[1.0, 3.0, 9.0, 5.0]], np.ones(4)
     >>> y, stats = pynorm.group_norm(x, 2, weight, eps=0, return_stats=True)
     >>> pynorm.group_norm_backward(np.ones((1, 4)), x, stats, 2, weight, eps=0).dweight
     array([-1.,  1.,  1., -1.])
     """
-    norm = _core.group(num_groups, channel_axis, eps, activation)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
+    norm = _core.group(num_groups, channel_axis, eps, activation, weight_offset, dtype)
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, None, skip)
 
 
 def instance_norm(
@@ -78,17 +89,20 @@ def instance_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    weight_offset: float = 0.0,
+    skip: Array | None = None,
+    dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
 ) -> Any:
-    """`group_norm` with one group per channel: y = activation((x - mean) * rstd * weight + bias).
+    """`group_norm` with one group per channel.
 
     >>> pynorm.instance_norm([[[1.0, 3.0], [9.0, 5.0]]], eps=0)[0]
     array([[-1.,  1.],
            [ 1., -1.]])
     """
-    norm = _core.instance(channel_axis, eps, activation)
-    return norm.forward(x, out, return_stats, weight, bias)
+    norm = _core.instance(channel_axis, eps, activation, weight_offset, dtype)
+    return norm.forward(x, out, return_stats, weight, bias, skip=skip)
 
 
 def instance_norm_backward(
@@ -101,10 +115,13 @@ def instance_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    weight_offset: float = 0.0,
+    skip: Array | None = None,
+    dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
-) -> Gradients:
+) -> Gradients | SkipGradients:
     """The gradients of `instance_norm`: `group_norm_backward` with one group per channel.
 
     >>> x = [[[1.0, 3.0]]]
@@ -112,8 +129,8 @@ def instance_norm_backward(
     >>> pynorm.instance_norm_backward([[[2.0, 5.0]]], x, stats, bias=[0.0]).dbias
     array([7.])
     """
-    norm = _core.instance(channel_axis, eps, activation)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
+    norm = _core.instance(channel_axis, eps, activation, weight_offset, dtype)
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, None, skip)
 
 
 def batch_norm(
@@ -129,22 +146,24 @@ def batch_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    skip: Array | None = None,
+    dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
 ) -> Any:
-    """y = activation((x - mean) * rstd * weight + bias), with one statistic per channel.
+    """y = activation((x - mean) * rstd * weight + bias + skip), with one statistic per channel.
 
     Training takes the statistics over all samples and positions, and updates the running ones in
     place where given: running = (1 - momentum) * running + momentum * batch, with the unbiased
     variance unless `unbiased=False`. With `training=False` the running statistics are used.
-    Otherwise as `group_norm`.
+    Parameters are the same for all samples. Otherwise as `group_norm`.
 
     >>> mean = np.zeros(1)
     >>> pynorm.batch_norm([[1.0], [3.0]], training=True, running_mean=mean, eps=0).T, mean
     (array([[-1.,  1.]]), array([0.2]))
     """
-    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased)
-    return norm.forward(x, out, return_stats, weight, bias, None, running_mean, running_var)
+    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
+    return norm.forward(x, out, return_stats, weight, bias, None, running_mean, running_var, skip)
 
 
 def batch_norm_backward(
@@ -158,10 +177,12 @@ def batch_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    skip: Array | None = None,
+    dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
-) -> Gradients:
+) -> Gradients | SkipGradients:
     """The gradients of `batch_norm`: as `group_norm_backward`, with means over each channel.
 
     With `training=False` the statistics are constants, so dx = dy * weight * rstd.
@@ -171,5 +192,5 @@ def batch_norm_backward(
     >>> pynorm.batch_norm_backward([[1.0], [2.0]], x, stats, training=False, eps=0).dx.T
     array([[0.5, 1. ]])
     """
-    norm = _core.batch(training, channel_axis, eps, activation)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
+    norm = _core.batch(training, channel_axis, eps, activation, dtype=dtype)
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, None, skip)

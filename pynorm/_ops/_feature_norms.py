@@ -9,6 +9,7 @@ from pynorm._binding._results import (
     Accumulate,
     Array,
     Axis,
+    DType,
     EpsMode,
     Gradients,
     Needs,
@@ -24,19 +25,22 @@ def layer_norm(
     *,
     axis: Axis = -1,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
 ) -> Any:
     """y = (x - mean) * rstd * weight + bias, with rstd = 1 / sqrt(var + eps).
 
     The mean and the biased variance are taken over `axis`, an int or a tuple. `weight` and `bias`
-    have the shape of those axes. Returns y, in `out` if given; with `return_stats`, y and the
-    Stats for `layer_norm_backward`.
+    have the shape of those axes, or more axes, and then broadcast against x. `weight_offset` is
+    added to a weight that is given. Returns y, in x's dtype or `dtype`, and in `out` if given; with
+    `return_stats`, y and the Stats for `layer_norm_backward`.
 
     >>> pynorm.layer_norm([[1.0, 3.0]], eps=0)
     array([[-1.,  1.]])
     """
-    return _core.layer(axis, eps).forward(x, out, return_stats, weight, bias)
+    return _core.layer(axis, eps, weight_offset, dtype).forward(x, out, return_stats, weight, bias)
 
 
 def layer_norm_backward(
@@ -48,6 +52,8 @@ def layer_norm_backward(
     *,
     axis: Axis = -1,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
@@ -64,7 +70,7 @@ def layer_norm_backward(
     >>> pynorm.layer_norm_backward([[2.0, 5.0]], x, stats, weight, eps=0).dweight
     array([-2.,  5.])
     """
-    norm = _core.layer(axis, eps)
+    norm = _core.layer(axis, eps, weight_offset, dtype)
     return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
 
 
@@ -75,17 +81,20 @@ def rms_norm(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    bias: Array | None = None,
+    dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
 ) -> Any:
     """y = x * rstd * (weight + weight_offset), with rstd = 1 / sqrt(mean(x²) + eps) over `axis`.
 
-    Without a weight the scale is 1, whatever the offset. Otherwise as `layer_norm`.
+    Without a weight the scale is 1, whatever the offset. A `bias` is added last. Otherwise as
+    `layer_norm`.
 
     >>> pynorm.rms_norm([1.0, 7.0], [0.0, 1.0], eps=0, weight_offset=1)
     array([0.2, 2.8])
     """
-    return _core.rms(axis, eps, weight_offset).forward(x, out, return_stats, weight)
+    return _core.rms(axis, eps, weight_offset, dtype).forward(x, out, return_stats, weight, bias)
 
 
 def rms_norm_backward(
@@ -97,6 +106,8 @@ def rms_norm_backward(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    bias: Array | None = None,
+    dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
@@ -110,8 +121,8 @@ def rms_norm_backward(
     >>> pynorm.rms_norm_backward([1.0, 0.0], [2.0, 2.0], stats, eps=0).dx
     array([ 0.25, -0.25])
     """
-    norm = _core.rms(axis, eps, weight_offset)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight)
+    norm = _core.rms(axis, eps, weight_offset, dtype)
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
 
 
 def l2_normalize(
@@ -120,6 +131,7 @@ def l2_normalize(
     axis: Axis = -1,
     eps: float = 1e-10,
     eps_mode: EpsMode = "add",
+    dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
 ) -> Any:
@@ -131,7 +143,7 @@ def l2_normalize(
     >>> pynorm.l2_normalize([3.0, 4.0])
     array([0.6, 0.8])
     """
-    return _core.l2(axis, eps, eps_mode).forward(x, out, return_stats)
+    return _core.l2(axis, eps, eps_mode, dtype).forward(x, out, return_stats)
 
 
 def l2_normalize_backward(
@@ -143,6 +155,7 @@ def l2_normalize_backward(
     eps: float = 1e-10,
     eps_mode: EpsMode = "add",
     from_output: bool = False,
+    dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
@@ -156,7 +169,7 @@ def l2_normalize_backward(
     >>> pynorm.l2_normalize_backward([5.0, 0.0], y, stats, from_output=True).dx
     array([ 0.64, -0.48])
     """
-    norm = _core.l2(axis, eps, eps_mode)
+    norm = _core.l2(axis, eps, eps_mode, dtype)
     return norm.backward(dy, x, stats, needs, out, accumulate, from_output=from_output)
 
 
@@ -168,19 +181,23 @@ def add_layer_norm(
     *,
     axis: Axis = -1,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    dtype: DType = None,
+    total_dtype: DType = None,
     out: Outputs = None,
     return_stats: bool = False,
 ) -> Any:
-    """total = x + residual, rounded to x's dtype, and y = layer_norm(total), in one pass.
+    """total = x + residual, and y = layer_norm(total), in one pass.
 
-    Returns y and total, then the Stats with `return_stats`. `out` is the pair (y, total).
+    total is rounded to x's dtype, or to `total_dtype`, and y is the norm of that. Returns y and
+    total, then the Stats with `return_stats`. `out` is the pair (y, total).
 
     >>> pynorm.add_layer_norm([1.0, 1.0], [0.0, 2.0], eps=0)
     (array([-1.,  1.]), array([1., 3.]))
     """
     if residual is None:
         raise missing("residual")
-    norm = _core.layer(axis, eps)
+    norm = _core.layer(axis, eps, weight_offset, dtype, total_dtype)
     return norm.forward(x, out, return_stats, weight, bias, residual)
 
 
@@ -194,19 +211,22 @@ def add_layer_norm_backward(
     dtotal: Array | None = None,
     axis: Axis = -1,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    dtype: DType = None,
+    total_dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
 ) -> Gradients:
     """`layer_norm_backward` at `total`, with `dtotal` added into dx.
 
-    dx is the gradient of both x and residual.
+    dx is the gradient of both x and residual, and has total's dtype.
 
     >>> y, total, stats = pynorm.add_layer_norm([1.0, 1.0], [0.0, 2.0], return_stats=True)
     >>> pynorm.add_layer_norm_backward([1.0, 1.0], total, stats, dtotal=[4.0, 5.0]).dx
     array([4., 5.])
     """
-    norm = _core.layer(axis, eps)
+    norm = _core.layer(axis, eps, weight_offset, dtype, total_dtype)
     return norm.backward(dy, total, stats, needs, out, accumulate, weight, bias, dtotal)
 
 
@@ -218,20 +238,23 @@ def add_rms_norm(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    bias: Array | None = None,
+    dtype: DType = None,
+    total_dtype: DType = None,
     out: Outputs = None,
     return_stats: bool = False,
 ) -> Any:
-    """total = x + residual, rounded to x's dtype, and y = rms_norm(total), in one pass.
+    """total = x + residual, and y = rms_norm(total), in one pass.
 
-    Returns as `add_layer_norm` does.
+    Rounds and returns as `add_layer_norm` does.
 
     >>> pynorm.add_rms_norm([1.0, 3.0], [0.0, 4.0], eps=0)
     (array([0.2, 1.4]), array([1., 7.]))
     """
     if residual is None:
         raise missing("residual")
-    norm = _core.rms(axis, eps, weight_offset)
-    return norm.forward(x, out, return_stats, weight, None, residual)
+    norm = _core.rms(axis, eps, weight_offset, dtype, total_dtype)
+    return norm.forward(x, out, return_stats, weight, bias, residual)
 
 
 def add_rms_norm_backward(
@@ -244,17 +267,20 @@ def add_rms_norm_backward(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    bias: Array | None = None,
+    dtype: DType = None,
+    total_dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
 ) -> Gradients:
     """`rms_norm_backward` at `total`, with `dtotal` added into dx.
 
-    dx is the gradient of both x and residual.
+    dx is the gradient of both x and residual, and has total's dtype.
 
     >>> y, total, stats = pynorm.add_rms_norm([1.0, 1.0], [1.0, 1.0], return_stats=True)
     >>> pynorm.add_rms_norm_backward([1.0, -1.0], total, stats, dtotal=[1.0, 1.0]).dx.round(3)
     array([1.5, 0.5])
     """
-    norm = _core.rms(axis, eps, weight_offset)
-    return norm.backward(dy, total, stats, needs, out, accumulate, weight, None, dtotal)
+    norm = _core.rms(axis, eps, weight_offset, dtype, total_dtype)
+    return norm.backward(dy, total, stats, needs, out, accumulate, weight, bias, dtotal)

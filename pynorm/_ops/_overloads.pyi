@@ -10,7 +10,16 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, overlo
 from numpy.typing import NDArray
 from typing_extensions import Required, Unpack
 
-from pynorm._binding._results import Activation, Array, Axis, EpsMode, Outputs, Stats
+from pynorm._binding._results import (
+    Activation,
+    Array,
+    Axis,
+    DType,
+    EpsMode,
+    GateActivation,
+    Outputs,
+    Stats,
+)
 from pynorm.distributed import Communicator
 
 _T = TypeVar("_T")
@@ -24,20 +33,50 @@ class _Tensor(Protocol[_T_co]):
 
     def contiguous(self) -> _T_co: ...
 
-class _Layer(TypedDict, total=False):
+class _Feature(TypedDict, total=False):
     axis: Axis
     eps: float
+    dtype: DType
 
-class _Rms(_Layer, total=False):
+class _Layer(_Feature, total=False):
     weight_offset: float
 
-class _L2(_Layer, total=False):
+class _Rms(_Layer, total=False):
+    bias: Array
+
+class _AddLayer(_Layer, total=False):
+    total_dtype: DType
+
+class _AddRms(_Rms, total=False):
+    total_dtype: DType
+
+class _Gated(_Layer, total=False):
+    activation: GateActivation
+    gate_first: bool
+
+class _L2(_Feature, total=False):
     eps_mode: EpsMode
+
+class _Quantized(TypedDict, total=False):
+    dtype: Required[DType]
+    scale: Array
+    block: int | None
+    eps: float
+    weight_offset: float
+    total_dtype: DType
+
+class _QuantizedRms(_Quantized, total=False):
+    bias: Array
 
 class _Channel(TypedDict, total=False):
     channel_axis: int
     eps: float
     activation: Activation
+    skip: Array
+    dtype: DType
+
+class _Group(_Channel, total=False):
+    weight_offset: float
 
 class _Batch(_Channel, total=False):
     training: Required[bool]
@@ -111,83 +150,83 @@ def l2_normalize(x: Array, *,
 
 @overload
 def add_layer_norm(x: _Host, residual: Array, weight: Array = None, bias: Array = None, *,
-    out: _Pair[_NumPy] = None, return_stats: Literal[False] = False, **options: Unpack[_Layer]
+    out: _Pair[_NumPy] = None, return_stats: Literal[False] = False, **options: Unpack[_AddLayer]
 ) -> tuple[_NumPy, _NumPy]: ...
 @overload
 def add_layer_norm(x: _Host, residual: Array, weight: Array = None, bias: Array = None, *,
-    out: _Pair[_NumPy] = None, return_stats: Literal[True], **options: Unpack[_Layer]
+    out: _Pair[_NumPy] = None, return_stats: Literal[True], **options: Unpack[_AddLayer]
 ) -> tuple[_NumPy, _NumPy, Stats]: ...
 @overload
 def add_layer_norm(x: _Tensor[_T], residual: Array, weight: Array = None, bias: Array = None, *,
-    out: _Pair[_T] = None, return_stats: Literal[False] = False, **options: Unpack[_Layer]
+    out: _Pair[_T] = None, return_stats: Literal[False] = False, **options: Unpack[_AddLayer]
 ) -> tuple[_T, _T]: ...
 @overload
 def add_layer_norm(x: _Tensor[_T], residual: Array, weight: Array = None, bias: Array = None, *,
-    out: _Pair[_T] = None, return_stats: Literal[True], **options: Unpack[_Layer]
+    out: _Pair[_T] = None, return_stats: Literal[True], **options: Unpack[_AddLayer]
 ) -> tuple[_T, _T, Stats]: ...
 @overload
 def add_layer_norm(x: Array, residual: Array, weight: Array = None, bias: Array = None, *,
-    out: Outputs = None, return_stats: bool = False, **options: Unpack[_Layer]) -> Any: ...
+    out: Outputs = None, return_stats: bool = False, **options: Unpack[_AddLayer]) -> Any: ...
 
 @overload
 def add_rms_norm(x: _Host, residual: Array, weight: Array = None, *,
-    out: _Pair[_NumPy] = None, return_stats: Literal[False] = False, **options: Unpack[_Rms]
+    out: _Pair[_NumPy] = None, return_stats: Literal[False] = False, **options: Unpack[_AddRms]
 ) -> tuple[_NumPy, _NumPy]: ...
 @overload
 def add_rms_norm(x: _Host, residual: Array, weight: Array = None, *,
-    out: _Pair[_NumPy] = None, return_stats: Literal[True], **options: Unpack[_Rms]
+    out: _Pair[_NumPy] = None, return_stats: Literal[True], **options: Unpack[_AddRms]
 ) -> tuple[_NumPy, _NumPy, Stats]: ...
 @overload
 def add_rms_norm(x: _Tensor[_T], residual: Array, weight: Array = None, *,
-    out: _Pair[_T] = None, return_stats: Literal[False] = False, **options: Unpack[_Rms]
+    out: _Pair[_T] = None, return_stats: Literal[False] = False, **options: Unpack[_AddRms]
 ) -> tuple[_T, _T]: ...
 @overload
 def add_rms_norm(x: _Tensor[_T], residual: Array, weight: Array = None, *,
-    out: _Pair[_T] = None, return_stats: Literal[True], **options: Unpack[_Rms]
+    out: _Pair[_T] = None, return_stats: Literal[True], **options: Unpack[_AddRms]
 ) -> tuple[_T, _T, Stats]: ...
 @overload
 def add_rms_norm(x: Array, residual: Array, weight: Array = None, *,
-    out: Outputs = None, return_stats: bool = False, **options: Unpack[_Rms]) -> Any: ...
+    out: Outputs = None, return_stats: bool = False, **options: Unpack[_AddRms]) -> Any: ...
 
 @overload
 def group_norm(x: _Host, num_groups: int, weight: Array = None, bias: Array = None, *,
-    out: _NumPy | None = None, return_stats: Literal[False] = False, **options: Unpack[_Channel]
+    out: _NumPy | None = None, return_stats: Literal[False] = False, **options: Unpack[_Group]
 ) -> _NumPy: ...
 @overload
 def group_norm(x: _Host, num_groups: int, weight: Array = None, bias: Array = None, *,
-    out: _NumPy | None = None, return_stats: Literal[True], **options: Unpack[_Channel]
+    out: _NumPy | None = None, return_stats: Literal[True], **options: Unpack[_Group]
 ) -> tuple[_NumPy, Stats]: ...
 @overload
 def group_norm(x: _Tensor[_T], num_groups: int, weight: Array = None, bias: Array = None, *,
-    out: _T | None = None, return_stats: Literal[False] = False, **options: Unpack[_Channel]
+    out: _T | None = None, return_stats: Literal[False] = False, **options: Unpack[_Group]
 ) -> _T: ...
 @overload
 def group_norm(x: _Tensor[_T], num_groups: int, weight: Array = None, bias: Array = None, *,
-    out: _T | None = None, return_stats: Literal[True], **options: Unpack[_Channel]
+    out: _T | None = None, return_stats: Literal[True], **options: Unpack[_Group]
 ) -> tuple[_T, Stats]: ...
 @overload
 def group_norm(x: Array, num_groups: int, weight: Array = None, bias: Array = None, *,
-    out: Array = None, return_stats: bool = False, **options: Unpack[_Channel]) -> Any: ...
+    out: Array = None, return_stats: bool = False, **options: Unpack[_Group]) -> Any: ...
 
 @overload
 def instance_norm(x: _Host, weight: Array = None, bias: Array = None, *,
-    out: _NumPy | None = None, return_stats: Literal[False] = False, **options: Unpack[_Channel]
+    out: _NumPy | None = None, return_stats: Literal[False] = False, **options: Unpack[_Group]
 ) -> _NumPy: ...
 @overload
 def instance_norm(x: _Host, weight: Array = None, bias: Array = None, *,
-    out: _NumPy | None = None, return_stats: Literal[True], **options: Unpack[_Channel]
+    out: _NumPy | None = None, return_stats: Literal[True], **options: Unpack[_Group]
 ) -> tuple[_NumPy, Stats]: ...
 @overload
 def instance_norm(x: _Tensor[_T], weight: Array = None, bias: Array = None, *,
-    out: _T | None = None, return_stats: Literal[False] = False, **options: Unpack[_Channel]
+    out: _T | None = None, return_stats: Literal[False] = False, **options: Unpack[_Group]
 ) -> _T: ...
 @overload
 def instance_norm(x: _Tensor[_T], weight: Array = None, bias: Array = None, *,
-    out: _T | None = None, return_stats: Literal[True], **options: Unpack[_Channel]
+    out: _T | None = None, return_stats: Literal[True], **options: Unpack[_Group]
 ) -> tuple[_T, Stats]: ...
 @overload
 def instance_norm(x: Array, weight: Array = None, bias: Array = None, *,
-    out: Array = None, return_stats: bool = False, **options: Unpack[_Channel]) -> Any: ...
+    out: Array = None, return_stats: bool = False, **options: Unpack[_Group]) -> Any: ...
 
 @overload
 def batch_norm(x: _Host, weight: Array = None, bias: Array = None, *,
@@ -228,3 +267,65 @@ def sync_batch_norm(x: _Tensor[_T], weight: Array = None, bias: Array = None, *,
 @overload
 def sync_batch_norm(x: Array, weight: Array = None, bias: Array = None, *,
     out: Array = None, return_stats: bool = False, **options: Unpack[_Sync]) -> Any: ...
+
+@overload
+def gated_rms_norm(x: _Host, gate: Array, weight: Array = None, *,
+    out: _NumPy | None = None, return_stats: Literal[False] = False, **options: Unpack[_Gated]
+) -> _NumPy: ...
+@overload
+def gated_rms_norm(x: _Host, gate: Array, weight: Array = None, *,
+    out: _NumPy | None = None, return_stats: Literal[True], **options: Unpack[_Gated]
+) -> tuple[_NumPy, Stats]: ...
+@overload
+def gated_rms_norm(x: _Tensor[_T], gate: Array, weight: Array = None, *,
+    out: _T | None = None, return_stats: Literal[False] = False, **options: Unpack[_Gated]
+) -> _T: ...
+@overload
+def gated_rms_norm(x: _Tensor[_T], gate: Array, weight: Array = None, *,
+    out: _T | None = None, return_stats: Literal[True], **options: Unpack[_Gated]
+) -> tuple[_T, Stats]: ...
+@overload
+def gated_rms_norm(x: Array, gate: Array, weight: Array = None, *,
+    out: Array = None, return_stats: bool = False, **options: Unpack[_Gated]) -> Any: ...
+
+@overload
+def quantized_layer_norm(x: _Host, weight: Array = None, bias: Array = None, *,
+    residual: None = None, out: Outputs = None, return_stats: Literal[False] = False,
+    **options: Unpack[_Quantized]) -> tuple[_NumPy, Array]: ...
+@overload
+def quantized_layer_norm(x: _Host, weight: Array = None, bias: Array = None, *,
+    residual: _Host, out: Outputs = None, return_stats: Literal[False] = False,
+    **options: Unpack[_Quantized]) -> tuple[_NumPy, Array, _NumPy]: ...
+@overload
+def quantized_layer_norm(x: _Tensor[_T], weight: Array = None, bias: Array = None, *,
+    residual: None = None, out: Outputs = None, return_stats: Literal[False] = False,
+    **options: Unpack[_Quantized]) -> tuple[_T, Array]: ...
+@overload
+def quantized_layer_norm(x: _Tensor[_T], weight: Array = None, bias: Array = None, *,
+    residual: _Tensor[_T], out: Outputs = None, return_stats: Literal[False] = False,
+    **options: Unpack[_Quantized]) -> tuple[_T, Array, _T]: ...
+@overload
+def quantized_layer_norm(x: Array, weight: Array = None, bias: Array = None, *,
+    residual: Array = None, out: Outputs = None, return_stats: bool = False,
+    **options: Unpack[_Quantized]) -> Any: ...
+
+@overload
+def quantized_rms_norm(x: _Host, weight: Array = None, *,
+    residual: None = None, out: Outputs = None, return_stats: Literal[False] = False,
+    **options: Unpack[_QuantizedRms]) -> tuple[_NumPy, Array]: ...
+@overload
+def quantized_rms_norm(x: _Host, weight: Array = None, *,
+    residual: _Host, out: Outputs = None, return_stats: Literal[False] = False,
+    **options: Unpack[_QuantizedRms]) -> tuple[_NumPy, Array, _NumPy]: ...
+@overload
+def quantized_rms_norm(x: _Tensor[_T], weight: Array = None, *,
+    residual: None = None, out: Outputs = None, return_stats: Literal[False] = False,
+    **options: Unpack[_QuantizedRms]) -> tuple[_T, Array]: ...
+@overload
+def quantized_rms_norm(x: _Tensor[_T], weight: Array = None, *,
+    residual: _Tensor[_T], out: Outputs = None, return_stats: Literal[False] = False,
+    **options: Unpack[_QuantizedRms]) -> tuple[_T, Array, _T]: ...
+@overload
+def quantized_rms_norm(x: Array, weight: Array = None, *,
+    residual: Array = None, out: Outputs = None, return_stats: bool = False,
+    **options: Unpack[_QuantizedRms]) -> Any: ...

@@ -8,9 +8,11 @@ from pynorm._binding._results import (
     Accumulate,
     Activation,
     Array,
+    DType,
     Gradients,
     Needs,
     Outputs,
+    SkipGradients,
     Stats,
 )
 from pynorm.distributed._communicator import Communicator, Link
@@ -31,15 +33,17 @@ def sync_batch_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    skip: Array | None = None,
+    dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
 ) -> Any:
     """This rank's part of what `batch_norm` gives on the samples of all the ranks of `comm`.
 
-    y = activation((x - mean) * rstd * weight + bias), with the same bits as statistics on every
-    rank. Ranks may hold any number of samples, or none. In training, each must make the call with
-    the same `key`, which names the layer; otherwise it raises `CommunicatorError` and leaves the
-    running statistics as they were. With `training=False` nothing is communicated.
+    y = activation((x - mean) * rstd * weight + bias + skip), with the same bits as statistics on
+    every rank. Ranks may hold any number of samples, or none. In training, each must make the call
+    with the same `key`, which names the layer; otherwise it raises `CommunicatorError` and leaves
+    the running statistics as they were. With `training=False` nothing is communicated.
 
     >>> from concurrent.futures import ThreadPoolExecutor
     >>> def forward(comm, x):
@@ -48,9 +52,9 @@ def sync_batch_norm(
     ...     list(pool.map(forward, pynorm.distributed.thread_communicators(2), [[[1.0]], [[3.0]]]))
     [array([[-1.]]), array([[1.]])]
     """
-    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased)
+    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
     norm.synchronize(Link(comm, key, backward=False), comm.size)
-    return norm.forward(x, out, return_stats, weight, bias, None, running_mean, running_var)
+    return norm.forward(x, out, return_stats, weight, bias, None, running_mean, running_var, skip)
 
 
 def sync_batch_norm_backward(
@@ -66,10 +70,12 @@ def sync_batch_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    skip: Array | None = None,
+    dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
-) -> Gradients:
+) -> Gradients | SkipGradients:
     """The gradients of `sync_batch_norm`: as `batch_norm_backward`, with means over all ranks.
 
     dweight = sum(dy * x̂) and dbias = sum(dy) are over this rank's samples alone, so the ranks'
@@ -81,6 +87,6 @@ def sync_batch_norm_backward(
     >>> pynorm.sync_batch_norm_backward([[2.0], [5.0]], x, stats, **layer).dweight
     array([3.])
     """
-    norm = _core.batch(training, channel_axis, eps, activation)
+    norm = _core.batch(training, channel_axis, eps, activation, dtype=dtype)
     norm.synchronize(Link(comm, key, backward=True), comm.size)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, None, skip)

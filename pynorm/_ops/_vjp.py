@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pynorm import _core
-from pynorm._binding._results import Array, Gradients
+from pynorm._binding._results import Array
 
-_FORWARD_ONLY = frozenset(
-    {"x", "residual", "out", "return_stats", "running_mean", "running_var", "momentum", "unbiased"}
-)
+_FORWARD_ONLY = {"x", "residual", "out", "return_stats", "scale", "block"}
+_FORWARD_ONLY |= {"running_mean", "running_var", "momentum", "unbiased"}
 
 
 def backward_arguments(forward_arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,7 +19,7 @@ def backward_arguments(forward_arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def vjp(
     operator: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> tuple[Any, Callable[..., Gradients]]:
+) -> tuple[Any, Callable[..., Any]]:
     """Call `operator(*args, **kwargs)`, and return its result with a function for its gradients.
 
     `pullback(dy, **keywords)` is the operator's backward call with the same arguments, and takes
@@ -32,18 +31,20 @@ def vjp(
     array([-2.,  5.])
     """
     package, name = sys.modules["pynorm"], getattr(operator, "__name__", "")
+    if name.startswith("quantized_"):
+        raise TypeError(f"operator {name} rounds to 8 bits for inference, and has no gradient")
     backward = getattr(package, f"{name}_backward", None)
     if backward is None or getattr(package, name) is not operator:
         raise TypeError(f"operator must be one of pynorm's, like layer_norm, got {operator!r}")
     arguments = inspect.signature(operator).bind(*args, **kwargs).arguments
-    is_fused = "residual" in arguments
-    _check_nothing_is_lost(arguments, is_fused)
+    adds_residual = "residual" in arguments
+    _check_nothing_is_lost(arguments, adds_residual)
 
     *results, stats = operator(**{**arguments, "return_stats": True})
-    normalized = results[1] if is_fused else arguments["x"]
+    normalized = results[1] if adds_residual else arguments["x"]
     remembered = backward_arguments(arguments)
 
-    def pullback(dy: Array, **keywords: Any) -> Gradients:
+    def pullback(dy: Array, **keywords: Any) -> Any:
         if "from_output" in keywords:
             raise TypeError("a pullback works from x, so it does not take from_output")
         return backward(dy, normalized, stats, **remembered, **keywords)
@@ -53,10 +54,12 @@ def vjp(
     return (results[0] if len(results) == 1 else tuple(results)), pullback
 
 
-def _check_nothing_is_lost(arguments: Mapping[str, Any], is_fused: bool) -> None:
+def _check_nothing_is_lost(arguments: Mapping[str, Any], adds_residual: bool) -> None:
     out = arguments.get("out")
     for output in out if isinstance(out, (tuple, list)) else (out,):
-        for name in ("weight", "bias") if is_fused else ("x", "weight", "bias"):
+        for name in (
+            ("weight", "bias") if adds_residual else ("x", "weight", "bias", "skip", "gate")
+        ):
             needed = arguments.get(name)
             if output is not None and needed is not None and _core.shares_memory(output, needed):
                 raise ValueError(f"out overlaps {name}, which the pullback needs; use another out")

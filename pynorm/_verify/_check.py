@@ -60,7 +60,7 @@ def findings(device: str) -> Iterator[tuple[str, dict[str, _accuracy.Finding]]]:
     transfers = _gpu_transfers() if device == "cuda" else ()
     dtypes: list[np.dtype[Any]] = [np.dtype(name) for name in _libraries.DTYPES[:3]]
     if importlib.util.find_spec("ml_dtypes"):
-        dtypes.append(_libraries.bfloat16_dtype())
+        dtypes.append(_libraries.numpy_dtype("bfloat16"))
     rng = np.random.default_rng(0)
     for operator, shapes, options in _CALLS:
         for dtype in dtypes:

@@ -5,11 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from pynorm._binding._results import Array, Axis, Gradients, Stats
+from pynorm._binding._results import Array, Axis, DType, Stats
+from pynorm._verify._stages import ACTIVATIONS, sigmoid
+
+_PREFIXES = ("quantized_", "gated_", "add_", "sync_")
 
 
 class Formula:
-    """An operator, named without `add_` or `sync_`, applied to `x` with a call's arguments."""
+    """An operator applied to `x`, or to the total, with the arguments of its backward call.
+
+    Nothing is rounded, so `dtype` and `total_dtype` change nothing.
+    """
 
     def __init__(
         self,
@@ -28,12 +34,19 @@ class Formula:
         training: bool = True,
         comm: Any = None,
         key: str = "",
+        skip: Array | None = None,
+        gate: Array | None = None,
+        gate_first: bool = False,
+        dtype: DType = None,
+        total_dtype: DType = None,
     ) -> None:
+        for prefix in _PREFIXES:
+            operator = operator.removeprefix(prefix)
         x = np.asarray(x)
         is_narrow = x.dtype.itemsize < 8 and x.dtype.kind not in "biu"
         self.precision: Any = np.float64 if is_narrow else np.longdouble
         self.operator, self.eps, self.eps_mode = operator, self.precision(eps), eps_mode
-        self.activation, self.training = activation, training
+        self.activation, self.training, self.gate_first = activation, training, gate_first
         self.centred = operator not in ("rms_norm", "l2_normalize")
         self.per_channel = operator in ("group_norm", "instance_norm", "batch_norm")
         self.channel_axis, self.shape = channel_axis, x.shape
@@ -45,7 +58,12 @@ class Formula:
             self.axes: tuple[int, ...] = (0, 2, 3) if operator == "batch_norm" else (2, 3)
         else:
             self.axes = tuple(sorted(int(a) % x.ndim for a in np.atleast_1d(axis)))
-        self.x = self._arranged(x)
+        self.skip = None if skip is None else self._arranged(skip)
+        self.gate = None if gate is None else self._arranged(gate)
+        self.function, self.slope = ACTIVATIONS[activation]
+        self.x = self.ungated = self._arranged(x)
+        if gate_first:
+            self.x = self.x * self.function(self.gate)
         self.comm = comm if training else None
         count = math.prod(self.x.shape[a] for a in self.axes)
         self.count = int(self._over_ranks(np.array([count]))[0])
@@ -84,46 +102,59 @@ class Formula:
         return Stats(mean.squeeze(self.axes) if self.centred else None, rstd.squeeze(self.axes))
 
     def forward(self, stats: Stats) -> Array:
-        z = self._standardized(stats) * self.weight + self.bias
-        if self.activation == "relu":
-            z = np.maximum(z, 0)
-        elif self.activation == "silu":
-            z = z / (1 + np.exp(-z))
-        return self._restored(z)
+        z = self._affine(self._standardized(stats))
+        if self.gate is None:
+            return self._restored(self.function(z))
+        return z if self.gate_first else z * self.function(self.gate)
 
     def backward(
         self, dy: Array, stats: Stats, *, from_output: bool = False, y: Array | None = None
-    ) -> tuple[Gradients, Gradients]:
-        """The gradients, and the size of the terms that make up each.
+    ) -> tuple[dict[str, Array | None], dict[str, float]]:
+        """The gradients by name, and the size of the terms that make up each.
 
         ReLU's slope follows `y` if that is given.
         """
         rstd = self._statistic(stats[1])
         standard = self.x if from_output else self._standardized(stats)
-        incoming = dy = self._arranged(dy)
-        z = standard * self.weight + self.bias
+        dz = dy = self._arranged(dy)
+        z = self._affine(standard)
         if self.activation == "relu":
-            dy = np.where((z if y is None else self._arranged(y)) <= 0, 0, dy)
-        elif self.activation == "silu":
-            sigmoid = 1 / (1 + np.exp(-z))
-            dy = dy * sigmoid * (1 + z * (1 - sigmoid))
-        dx = g = dy * self.weight
-        if self.training:
-            m1 = self._sum(g) / self.divisor if self.centred else 0
-            m2 = self._sum(g * standard) / self.divisor
-            if self.eps_mode == "max":
-                m2 = np.where(rstd >= 1 / self.eps, 0, m2)
-            dx = g - m1 - standard * m2
-        terms = {"weight": dy * standard, "bias": dy}
-        gradients = [self._gradient(name, term) for name, term in terms.items()]
-        sizes = [
-            max(largest(incoming), largest(self._gradient(name, np.abs(term))) / 100)
-            for name, term in terms.items()
-        ]
-        return (
-            Gradients(self._restored(dx * rstd), *gradients),
-            Gradients(largest(incoming * self.weight * rstd), *sizes),
-        )
+            dz = np.where(self.slope(z if y is None else self._arranged(y)), dy, 0)
+        elif self.gate is None:
+            dz = dy * self.slope(z)
+        elif not self.gate_first:
+            dz = dy * self.function(self.gate)
+        dx = self._through_statistics(dz * self.weight, standard, rstd)
+        dx_term = (dy if self.gate is None else dz) * self.weight * rstd
+        gradients, sizes = {}, {}
+        for name, terms in ("weight", dz * standard), ("bias", dz):
+            gradients[f"d{name}"] = self._gradient(name, terms)
+            summed = largest(self._gradient(name, np.abs(terms)))
+            sizes[f"d{name}"] = max(largest(dy), summed / 100)
+        if self.skip is not None:
+            gradients["dskip"], sizes["dskip"] = self._restored(dz), largest(dy)
+        if self.gate is not None:
+            dfactor, term = (dy * z,) * 2
+            if self.gate_first:
+                dfactor, term = dx * self.ungated, dx_term * self.ungated
+                dx, dx_term = (each * self.function(self.gate) for each in (dx, dx_term))
+            gradients["dgate"] = dfactor * self.slope(self.gate)
+            sizes["dgate"] = largest(term * sigmoid(self.gate))  # the first term of either slope
+        return {"dx": self._restored(dx), **gradients}, {"dx": largest(dx_term), **sizes}
+
+    def _affine(self, standard: Array) -> Array:
+        z = standard * self.weight + self.bias
+        return z if self.skip is None else z + self.skip
+
+    def _through_statistics(self, g: Array, standard: Array, rstd: Array) -> Array:
+        """From the gradient of the standardized values to that of the values."""
+        if not self.training:
+            return g * rstd
+        m1 = self._sum(g) / self.divisor if self.centred else 0
+        m2 = self._sum(g * standard) / self.divisor
+        if self.eps_mode == "max":
+            m2 = np.where(rstd >= 1 / self.eps, 0, m2)
+        return (g - m1 - standard * m2) * rstd
 
     def widened(self, array: Array) -> Array:
         return np.asarray(array).astype(self.precision)
@@ -157,10 +188,19 @@ class Formula:
 
     def _parameter(self, values: Array) -> Array:
         values = self.widened(values)
+        if values.ndim > (1 if self.per_channel else len(self.axes)):
+            return self._broadcast_parameter(values)
         if self.per_channel:
             groups, size = self.grouped[1:3]
             return values.reshape(1, groups, size if values.size == groups * size else 1, 1)
         return values.reshape([n if a in self.axes else 1 for a, n in enumerate(self.shape)])
+
+    def _broadcast_parameter(self, values: Array) -> Array:
+        values = values.reshape((1,) * (len(self.shape) - values.ndim) + values.shape)
+        if not self.per_channel:
+            return values
+        channels = (1, 1) if values.shape[self.channel_axis] == 1 else self.grouped[1:3]
+        return values.reshape(len(values), *channels, 1)
 
     def _gradient(self, name: str, terms: Array) -> Array | None:
         if self.given[name] is None:
@@ -173,10 +213,3 @@ def largest(values: Any) -> float:
     """The largest finite magnitude, or zero."""
     values = np.abs(0 if values is None else values)
     return float(np.max(values, initial=0, where=np.isfinite(values)))
-
-
-def rounded_total(x: Array, residual: Array) -> Array:
-    """x + residual in x's dtype."""
-    x = np.asarray(x)
-    total = x.astype(np.float64) + np.asarray(residual).astype(np.float64)
-    return total if x.dtype.kind in "biu" else total.astype(x.dtype)

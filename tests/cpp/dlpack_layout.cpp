@@ -34,6 +34,7 @@ SAME_FIELD(ExchangeApi, view, DLPackExchangeAPI, dltensor_from_py_object_no_sync
 static_assert(+kCpu == +kDLCPU && +kCuda == +kDLCUDA && +kCudaHost == +kDLCUDAHost &&
               +kCudaManaged == +kDLCUDAManaged);
 static_assert(+kInt == +kDLInt && +kUInt == +kDLUInt && +kFloat == +kDLFloat &&
-              +kBfloat == +kDLBfloat && +kComplex == +kDLComplex && +kBool == +kDLBool);
+              +kBfloat == +kDLBfloat && +kComplex == +kDLComplex && +kBool == +kDLBool &&
+              +kFloat8E4m3fn == +kDLFloat8_e4m3fn);
 static_assert(kReadOnly == DLPACK_FLAG_BITMASK_READ_ONLY &&
               kIsCopied == DLPACK_FLAG_BITMASK_IS_COPIED);

@@ -70,7 +70,7 @@ FORWARD = [
     ("instance_norm", {"channel_axis": 0}, ValueError, "channel_axis 0 is the batch"),
     ("instance_norm", {"channel_axis": -3}, ValueError, "channel_axis -3 is the batch"),
     ("instance_norm", {"channel_axis": 3}, ValueError, "channel_axis 3 is out of range"),
-    ("instance_norm", {"activation": "gelu"}, ValueError, "activation must be one of"),
+    ("instance_norm", {"activation": "tanh"}, ValueError, "activation must be one of"),
     ("instance_norm", {"bias": ONES[:1]}, ValueError, "bias has shape"),
     ("batch_norm", {"training": None}, TypeError, "training must be True or False"),
     ("batch_norm", {"momentum": 1.5}, ValueError, r"momentum must be in \[0, 1\], got 1.5"),

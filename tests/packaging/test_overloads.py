@@ -10,7 +10,7 @@ import pynorm
 
 STUB = ast.parse((Path(pynorm.__file__).parent / "_ops" / "_overloads.pyi").read_text()).body
 CLASSES = {node.name: node for node in STUB if isinstance(node, ast.ClassDef)}
-FORWARD = [name for name in pynorm.__all__ if f"{name}_backward" in pynorm.__all__]
+FORWARD = [name for name in pynorm.__all__ if name.endswith(("_norm", "_normalize"))]
 
 
 def keys_of(name):
