@@ -11,7 +11,8 @@ endif()
 
 # The kernels are compiled once per instruction set, each into a namespace of its own.
 function(pynorm_add_isa isa)
-  add_library(pynorm_${isa} OBJECT kernels/backward.cpp kernels/forward.cpp kernels/table.cpp)
+  add_library(pynorm_${isa} OBJECT
+    kernels/backward.cpp kernels/forward.cpp kernels/quantize.cpp kernels/table.cpp)
   target_include_directories(pynorm_${isa} PRIVATE .. ../core ../include)
   target_compile_definitions(pynorm_${isa} PRIVATE PYNORM_ISA=${isa})
   target_compile_options(pynorm_${isa} PRIVATE ${ARGN})

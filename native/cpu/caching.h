@@ -25,22 +25,41 @@ struct Caching {
   bool prefetches_units;
 };
 
+// A result that is read before it is written is in cache already, and gains nothing by streaming.
+inline Output output(const Tile& tile, const Operand& to, const Caching& caching,
+                     bool accumulate = false) {
+  const bool is_read = accumulate || to.data == tile.x.data || to.data == tile.dy.data ||
+                       to.data == tile.addend.data || to.data == tile.side.data;
+  return {to, caching.is_large && !is_read, accumulate};
+}
+
+// Gives a backward tile dx, and the gradient of its side or the copy of dx. Either may be absent.
+inline void set_gradients(Tile& tile, const Output& dx, const Output& other) {
+  tile.out_is_other = !dx.data;
+  tile.out = dx.data ? dx : other;
+  if (dx.data) tile.other_out = other;
+}
+
 constexpr int64_t kLookahead = 4 * kKiB;
 
 // How far ahead to prefetch an operand that comes in as its tile is walked.
 inline int64_t lookahead(const Tile& tile, const Operand& operand) {
   if (tile.across)
     return std::max(rows_in_flight(tile.width), kLookahead / (tile.width * 4)) * operand.row_stride;
-  return tile.depth > 1 ? operand.depth_stride : kLookahead;
+  if (tile.depth > 1) return operand.depth_stride;
+  // What lies between rows, such as other heads, is not for this tile.
+  const int64_t row_bytes = tile.width * size_of(operand.dtype);
+  if (operand.row_stride == row_bytes || row_bytes > kLookahead) return kLookahead;
+  return kLookahead / row_bytes * operand.row_stride;
 }
 
 inline void look_ahead_in_inputs(Tile& tile) {
-  for (Operand* input : {&tile.x, &tile.dy}) input->ahead = lookahead(tile, *input);
+  for (Operand* input : {&tile.x, &tile.dy, &tile.side}) input->ahead = lookahead(tile, *input);
 }
 
 // How far ahead to prefetch the output, which is always walked row by row.
 inline int64_t write_lookahead(const Tile& tile) {
-  if (tile.streaming) return 0;
+  if (tile.out.streaming) return 0;
   if (tile.across) return ceil_div(kLookahead, tile.width * 4) * tile.out.row_stride;
   return lookahead(tile, tile.out);
 }

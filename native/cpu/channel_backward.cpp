@@ -5,13 +5,14 @@
 #include "channel_job.h"
 #include "drivers.h"
 #include "parameters.h"
+#include "stages.h"
 
 namespace pynorm::cpu {
 namespace {
 
-// With one sample, a unit's sums are the whole gradient of its channels.
+// With one sample, or parameters for each, a unit's sums are the whole gradient of its channels.
 bool needs_partials(const ChannelBackward& p) {
-  return (p.dweight.data || p.dbias.data) && p.shape.samples > 1;
+  return (p.dweight.data || p.dbias.data) && p.shape.samples > 1 && !p.parameters_per_sample;
 }
 
 bool reduces(const ChannelBackward& p) { return !p.frozen || p.dweight.data || p.dbias.data; }
@@ -20,14 +21,13 @@ class Job : public ChannelJob {
  public:
   Job(const ChannelBackward& problem, const ChannelUnits& units, const Work& work,
       const Schedule& schedule, Workspace& workspace)
-      : ChannelJob(problem, units, schedule, 2, workspace),
+      : ChannelJob(problem, units, schedule, problem.skip.data ? 3 : 2, workspace),
         p_(problem),
         reduced_(shape_.outer, units.most_channels, shape_.inner, shape_.channels * shape_.inner,
                  p_.x.dtype),
-        partials_(needs_partials(p_) * work.blocks, shape_.channels, true, workspace),
-        streams_(caching_.is_large && !p_.accumulate_dx && p_.dx.data != p_.dy.data) {
+        partials_(needs_partials(p_) * work.blocks, shape_.channels, true, workspace) {
     reduce_parts = reduces(p_) ? reduced_.parts() : 0;
-    apply_parts = p_.dx.data ? applied_.parts() : 0;
+    apply_parts = p_.dx.data || p_.dskip.data ? applied_.parts() : 0;
     slot_size = kColumnCount * units.most_channels + reduced_.sums_size();
   }
 
@@ -71,9 +71,8 @@ class Job : public ChannelJob {
     tile.gain = column(task, kGain);
     tile.mean_g = column(task, kMeanG);
     tile.mean_gx = column(task, kMeanGx);
-    tile.out = operand(p_.dx, task, unit);
-    tile.streaming = streams_;
-    tile.accumulate = p_.accumulate_dx;
+    set_gradients(tile, output(tile, operand(p_.dx, task, unit), caching_, p_.accumulate_dx),
+                  output(tile, operand(p_.dskip, task, unit), caching_, p_.accumulate_dskip));
     tile.frozen = p_.frozen;
     applied_.run_tile(kInputGradient, tile, part, unit.channels.count,
                       !caching_.holds_unit || !reduces(p_));
@@ -81,7 +80,7 @@ class Job : public ChannelJob {
 
   void finish() const {
     if (!needs_partials(p_)) return;
-    partials_.total();
+    partials_.total(1, [](int64_t, Span) {});
     write_parameters({partials_.dbias(0), partials_.dweight(0), 0}, {0, shape_.channels});
   }
 
@@ -90,6 +89,8 @@ class Job : public ChannelJob {
     Tile tile = tile_with_statistics(task);
     tile.x = operand(p_.x, task, unit, prefetch_next);
     tile.dy = operand(p_.dy, task, unit, prefetch_next);
+    tile.side = operand(p_.skip, task, unit, prefetch_next);
+    tile.relu_threshold = relu_threshold(p_.y_dtype);
     return tile;
   }
 
@@ -142,7 +143,6 @@ class Job : public ChannelJob {
   const ChannelBackward& p_;
   TileGrid reduced_;
   GradientPartials partials_;
-  bool streams_;
 };
 
 }  // namespace

@@ -11,12 +11,11 @@ class Job : public ChannelJob {
  public:
   Job(const ChannelForward& problem, const ChannelUnits& units, const Schedule& schedule,
       Workspace& workspace)
-      : ChannelJob(problem, units, schedule, 1, workspace),
+      : ChannelJob(problem, units, schedule, problem.skip.data ? 2 : 1, workspace),
         p_(problem),
         // A group's channels are neighbours, so the reduction sees each group as one channel.
         reduced_(shape_.outer, units.most_groups, shape_.group_size() * shape_.inner,
-                 shape_.channels * shape_.inner, p_.x.dtype),
-        streams_(caching_.is_large && p_.y.data != p_.x.data) {
+                 shape_.channels * shape_.inner, p_.x.dtype) {
     reduce_parts = p_.frozen ? 0 : reduced_.parts();
     apply_parts = applied_.parts();
     slot_size = kGain * units.most_channels + reduced_.sums_size();
@@ -57,8 +56,8 @@ class Job : public ChannelJob {
     const auto unit = units_[task.unit];
     Tile tile = tile_with_statistics(task);
     tile.x = operand(p_.x, task, unit, true);
-    tile.out = operand(p_.y, task, unit);
-    tile.streaming = streams_;
+    tile.side = operand(p_.skip, task, unit, true);
+    tile.out = output(tile, operand(p_.y, task, unit), caching_);
     applied_.run_tile(kNormalize, tile, part, unit.channels.count,
                       !caching_.holds_unit || p_.frozen);
   }
@@ -99,7 +98,6 @@ class Job : public ChannelJob {
 
   const ChannelForward& p_;
   TileGrid reduced_;
-  bool streams_;
 };
 
 }  // namespace

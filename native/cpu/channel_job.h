@@ -37,6 +37,9 @@ class ChannelJob : public OptionalSteps {
   void read_parameters(const Task& task, const ChannelUnits::Unit& unit) const {
     read_channels(problem_.weight, problem_.channels_per_weight, 1, shape_, unit.channels,
                   column(task, kWeight));
+    for (int64_t i = 0; problem_.weight_offset != 0 && i < unit.channels.count; ++i) {
+      column(task, kWeight)[i] += problem_.weight_offset;
+    }
     read_channels(problem_.bias, problem_.channels_per_bias, 0, shape_, unit.channels,
                   column(task, kBias));
   }
@@ -50,6 +53,7 @@ class ChannelJob : public OptionalSteps {
   // With `prefetch_next`, reading it brings in the next unit.
   Operand operand(Vector array, const Task& task, const ChannelUnits::Unit& unit,
                   bool prefetch_next = false) const {
+    if (!array.data) return {};
     const int64_t size = size_of(array.dtype);
     Operand result{static_cast<char*>(array.data) + unit.offset * size, array.dtype};
     if (prefetch_next && caching_.prefetches_units && task.unit + 1 < units_.count) {
@@ -60,7 +64,8 @@ class ChannelJob : public OptionalSteps {
 
   Tile tile_with_statistics(const Task& task) const {
     Tile tile(task.memory);
-    tile.form = form_of(problem_.activation);
+    tile.form = Form::channel;
+    tile.activation = problem_.activation;
     tile.mean = column(task, kMean);
     tile.rstd = column(task, kRstd);
     tile.channel_weight = column(task, kWeight);

@@ -49,7 +49,7 @@ void run_on_lanes(Operation operation, Tile tile, int64_t inner, bool from_memor
   const int64_t fold = rows_to_fold(tile), width = tile.width, channels = width / inner;
   tile.rows /= fold;
   tile.width *= fold;
-  for (Operand* operand : {&tile.x, &tile.dy, &tile.out}) operand->row_stride *= fold;
+  for (Operand* operand : tile.operands()) operand->row_stride *= fold;
   look_ahead(tile, from_memory);
   if (fold == 1 && inner == 1) return run(operation, tile);
 
@@ -161,7 +161,7 @@ void TileGrid::run_tile(Operation operation, Tile tile, int64_t part, int64_t ch
   tile.depth = across_ ? 1 : outer.count;
   tile.rows = across_ ? outer.count : count;
   tile.width = across_ ? count * inner.count : inner.count;
-  for (Operand* operand : {&tile.x, &tile.dy, &tile.out}) {
+  for (Operand* operand : tile.operands()) {
     if (!operand->data) continue;
     const int64_t size = size_of(operand->dtype);
     operand->data += (outer.begin * outer_stride_ + first * inners_.total + inner.begin) * size;
@@ -189,18 +189,15 @@ PartialSums TileGrid::merged(Operation operation, double* sums, int64_t channels
   return total;
 }
 
-void read_channels(Vector parameter, int64_t sharing, double if_absent, const ChannelShape& shape,
-                   Span channels, double* to) {
+void read_channels(Parameter parameter, int64_t sharing, double if_absent,
+                   const ChannelShape& shape, Span channels, double* to) {
   if (!parameter.data) return static_cast<void>(std::fill_n(to, channels.count, if_absent));
-  int64_t first = channels.begin % shape.channels;
-  for (int64_t done = 0; done < channels.count; first = 0) {
+  int64_t sample = channels.begin / shape.channels, first = channels.begin % shape.channels;
+  for (int64_t done = 0; done < channels.count; first = 0, ++sample) {
     const int64_t count = std::min(channels.count - done, shape.channels - first);
-    if (sharing == 1) {
-      read_doubles(parameter, {first, count}, to + done);
-    } else {
-      read_doubles(parameter, {first / sharing, count / sharing}, to + done);
-      repeat_each(to + done, count / sharing, sharing, to + done);
-    }
+    read_doubles(parameter, {sample * parameter.stride + first / sharing, count / sharing},
+                 to + done);
+    repeat_each(to + done, count / sharing, sharing, to + done);
     done += count;
   }
 }

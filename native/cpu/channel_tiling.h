@@ -55,24 +55,10 @@ class TileGrid {
 };
 
 // A channel norm's weight or bias for each of `channels`, which are counted through all samples.
-void read_channels(Vector parameter, int64_t sharing, double if_absent, const ChannelShape& shape,
-                   Span channels, double* to);
+void read_channels(Parameter parameter, int64_t sharing, double if_absent,
+                   const ChannelShape& shape, Span channels, double* to);
 
 // Repeats each of `count` values `times` times.
 void repeat_each(const double* from, int64_t count, int64_t times, double* to);
-
-constexpr Form form_of(Activation activation) {
-  switch (activation) {
-    case Activation::none:
-      return Form::channel;
-    case Activation::relu:
-      return Form::channel_relu;
-    case Activation::silu:
-      return Form::channel_silu;
-    case Activation::gelu:
-      throw std::invalid_argument("the CPU has no GELU yet");
-  }
-  __builtin_unreachable();  // check() refuses any other value
-}
 
 }  // namespace pynorm::cpu

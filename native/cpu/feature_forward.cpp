@@ -1,10 +1,13 @@
 // Layer, RMS and L2 norm, forward.
 #include "drivers.h"
 #include "feature_tiling.h"
+#include "quantizer.h"
 #include "schedule.h"
 
 namespace pynorm::cpu {
 namespace {
+
+const FeatureOperand& normalized(const FeatureForward& p) { return p.total.data ? p.total : p.x; }
 
 // A slot holds a unit's rstd, then its mean and m2 for each segment.
 class Job : public OptionalSteps {
@@ -14,14 +17,19 @@ class Job : public OptionalSteps {
       : p_(problem),
         tiling_(tiling),
         applied_(tiling.at_least(schedule.least_apply_parts())),
-        weight_(p_.weight, p_.weight_offset, 1, p_, schedule.threads, workspace),
-        bias_(p_.bias, 0, 0, p_, schedule.threads, workspace),
-        caching_(tiling.bytes * (p_.total.data ? 4 : 2), tiling.unit_bytes, schedule.fused) {
+        weight_(p_.weight, p_.weight_offset, 1, p_.shape, normalized(p_).dtype, schedule.threads,
+                workspace),
+        bias_(p_.bias, 0, 0, p_.shape, normalized(p_).dtype, schedule.threads, workspace),
+        quantizer_(p_, schedule.threads, workspace),
+        caching_(tiling.bytes * (p_.total.data  ? 4
+                                 : p_.gate.data ? 3
+                                                : 2),
+                 tiling.unit_bytes, schedule.fused) {
     reduce_parts = tiling.segments.pieces;
-    apply_parts = applied_.pieces;
+    apply_parts = quantizer_ ? 1 : applied_.pieces;
     slot_size = tiling.slot_size(reduce_parts);
     auto is_read = [&](const FeatureOperand& out) {
-      return out.data == p_.x.data || out.data == p_.residual.data;
+      return out.data == p_.x.data || out.data == p_.residual.data || out.data == p_.gate.data;
     };
     streams_y_ = caching_.is_large && !is_read(p_.y);
     if (p_.total.data && !is_read(p_.total) && caching_.prefetches_units) {
@@ -35,8 +43,9 @@ class Job : public OptionalSteps {
     Tile tile = tiling_.tile(unit, segment, task.memory);
     if (p_.residual.data) add_residual(task, unit, segment, tile);
     tile.x = source(task, unit, segment);
+    if (!p_.gate_first) tile.side = {};
     if (!caching_.prefetches_units) {
-      if (!p_.residual.data) tile.x.ahead = lookahead(tile, tile.x);
+      if (!p_.residual.data) look_ahead_in_inputs(tile);
     } else if (p_.residual.data) {
       tile.x.ahead = to_next(p_.residual, tile.x, unit, segment);
     }
@@ -64,29 +73,52 @@ class Job : public OptionalSteps {
 
   void apply(const Task& task, int64_t part) const {
     const auto unit = tiling_.unit(task.unit);
-    const Span segment = applied_[part];
-    Tile tile = tiling_.tile(unit, segment, task.memory);
-    tile.x = source(task, unit, segment);
-    if (caching_.prefetches_units) tile.x.ahead = to_next(p_.x, tile.x, unit, segment);
-    if (!caching_.holds_unit) tile.x.ahead = lookahead(tile, tile.x);
-    tile.out = tiling_.operand(p_.y, unit, segment);
-    tile.streaming = streams_y_;
-    tile.out.ahead = write_lookahead(tile);
-    tile.weight = weight_.segment(segment, task.thread);
-    tile.bias = bias_.segment(segment, task.thread);
-    tile.mean = tiling_.sums_in(task.slot, 0).first;
-    tile.rstd = task.slot;
-    run(kNormalize, tile);
+    if (!quantizer_) {
+      const Span segment = applied_[part];
+      return normalize(task, unit, segment, {tiling_.operand(p_.y, unit, segment), streams_y_});
+    }
+    quantizer_.write(tiling_.operand(p_.y, unit, {}), unit.statistics(), unit.first_statistic,
+                     task.thread, [&](Span rows, Span columns, float* to) {
+                       const Operand floats{reinterpret_cast<char*>(to), DType::float32, 0,
+                                            columns.count * 4};
+                       normalize(task, unit, columns, floats, &rows);
+                     });
   }
 
   int64_t reduce_parts, apply_parts, slot_size;
 
  private:
+  void normalize(const Task& task, const FeatureTiling::Unit& unit, Span segment, Output out,
+                 const Span* some_rows = nullptr) const {
+    Tile tile = tiling_.tile(unit, segment, task.memory, p_.bias.data);
+    tile.x = source(task, unit, segment);
+    if (caching_.prefetches_units) {
+      tile.x.ahead = to_next(p_.x, tile.x, unit, segment);
+      tile.side.ahead = tiling_.to_next(p_.gate, unit);
+    }
+    if (!caching_.holds_unit) look_ahead_in_inputs(tile);
+    tile.out = out;
+    tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
+    tile.bias = bias_.segment(unit.outer.begin, segment, task.thread);
+    tile.mean = tiling_.sums_in(task.slot, 0).first;
+    tile.rstd = task.slot;
+    if (some_rows) {
+      tile.x.data += some_rows->begin * tile.x.row_stride;
+      tile.mean += some_rows->begin, tile.rstd += some_rows->begin;
+      tile.rows = some_rows->count;
+    } else {
+      tile.out.ahead = write_lookahead(tile);
+    }
+    run(kNormalize, tile);
+  }
+
   // The distance at which reading `from` prefetches the next unit of `array`, if they are alike.
   int64_t to_next(const FeatureOperand& array, const Operand& from, const FeatureTiling::Unit& unit,
                   Span segment) const {
     const Operand here = tiling_.operand(array, unit, segment);
-    if (here.row_stride != from.row_stride || here.depth_stride != from.depth_stride) return 0;
+    if (here.dtype != from.dtype || here.row_stride != from.row_stride ||
+        here.depth_stride != from.depth_stride)
+      return 0;
     return reinterpret_cast<intptr_t>(here.data) - reinterpret_cast<intptr_t>(from.data) +
            tiling_.to_next(array, unit);
   }
@@ -95,8 +127,8 @@ class Job : public OptionalSteps {
 
   // What is normalized. A total that is streamed to memory is read back from the thread's copy.
   Operand source(const Task& task, const FeatureTiling::Unit& unit, Span segment) const {
-    if (!totals_) return tiling_.operand(p_.total.data ? p_.total : p_.x, unit, segment);
-    const FeatureOperand copy{totals_ + task.thread * totals_stride(), p_.x.dtype,
+    if (!totals_) return tiling_.operand(normalized(p_), unit, segment);
+    const FeatureOperand copy{totals_ + task.thread * totals_stride(), p_.total.dtype,
                               p_.shape.reduced * tiling_.inners.length,
                               p_.shape.rows ? p_.shape.reduced : 1,
                               p_.shape.rows ? 1 : tiling_.inners.length};
@@ -109,10 +141,9 @@ class Job : public OptionalSteps {
     tile.addend = tiling_.operand(p_.residual, unit, segment);
     tile.x.ahead = lookahead(tile, tile.x);
     tile.addend.ahead = lookahead(tile, tile.addend);
-    tile.out = tiling_.operand(p_.total, unit, segment);
-    tile.streaming = totals_;
+    tile.out = {tiling_.operand(p_.total, unit, segment), totals_ != nullptr};
     tile.out.ahead = write_lookahead(tile);
-    if (totals_) tile.out_copy = source(task, unit, segment);
+    if (totals_) tile.other_out = source(task, unit, segment);
     run(kAdd, tile);
   }
 
@@ -120,6 +151,7 @@ class Job : public OptionalSteps {
   const FeatureTiling& tiling_;
   Split applied_;
   FeatureParameter weight_, bias_;
+  Quantizer quantizer_;
   Caching caching_;
   bool streams_y_;
   char* totals_ = nullptr;
@@ -128,7 +160,7 @@ class Job : public OptionalSteps {
 }  // namespace
 
 void solve(const FeatureForward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem);
+  const FeatureTiling tiling(problem, normalized(problem).dtype);
   const Schedule schedule({tiling.units, tiling.units, tiling.effort});
   schedule.run(Job(problem, tiling, schedule, workspace), workspace);
 }

@@ -17,9 +17,10 @@ class FeatureTiling {
     int64_t first_statistic;
   };
 
-  FeatureTiling(const FeatureProblem& problem, int64_t most_rows = kMaxStatistics)
-      : shape_(problem.shape), form_(problem.scaling.centred ? Form::centred : Form::uncentred) {
-    const int64_t size = size_of(problem.x.dtype), statistic_bytes = shape_.reduced * size;
+  // `dtype` is that of what is normalized.
+  FeatureTiling(const FeatureProblem& problem, DType dtype, int64_t most_rows = kMaxStatistics)
+      : problem_(problem), shape_(problem.shape) {
+    const int64_t size = size_of(dtype), statistic_bytes = shape_.reduced * size;
     bytes = shape_.outer * shape_.inner * statistic_bytes;
     if (shape_.rows) {  // large enough to repay a kernel call, small enough to prefetch
       const int64_t rows = std::max(64 * kKiB / statistic_bytes,
@@ -35,7 +36,8 @@ class FeatureTiling {
     // A few short columns would not repay a kernel call, so a unit may take those of many outers.
     const int64_t depth =
         std::min(32 * kKiB / (shape_.inner * statistic_bytes), kMaxStatistics / shape_.inner);
-    outers_ = Split::to_share(shape_.outer, shape_.rows ? 1 : depth, 1);
+    outers_ =
+        Split::to_share(shape_.outer, shape_.rows || problem.parameters_per_outer ? 1 : depth, 1);
     units = outers_.pieces * inners.pieces;
     unit_statistics_ = outers_.length * inners.length;
     unit_bytes = unit_statistics_ * statistic_bytes;
@@ -57,13 +59,17 @@ class FeatureTiling {
                        32);
   }
 
-  Tile tile(const Unit& unit, Span segment, KernelMemory* memory) const {
+  // An RMS norm with a bias is computed as a centred norm whose mean is zero.
+  Tile tile(const Unit& unit, Span segment, KernelMemory* memory, bool has_bias = false) const {
     Tile tile(memory);
     tile.across = !shape_.rows;
     tile.depth = unit.outer.count;
     tile.rows = shape_.rows ? unit.inner.count : segment.count;
     tile.width = shape_.rows ? segment.count : unit.inner.count;
-    tile.form = form_;
+    tile.form = problem_.scaling.centred || has_bias ? Form::centred : Form::uncentred;
+    tile.side = operand(problem_.gate, unit, segment);
+    tile.gate_activation = problem_.gate_activation;
+    tile.gate_first = problem_.gate_first;
     return tile;
   }
 
@@ -97,8 +103,8 @@ class FeatureTiling {
   int64_t units, bytes, unit_bytes, effort;
 
  private:
+  const FeatureProblem& problem_;
   FeatureShape shape_;
-  Form form_;
   Split outers_;
   int64_t unit_statistics_;
 };

@@ -1,8 +1,5 @@
 #include "parameters.h"
 
-#include <vector>
-
-#include "threads.h"
 #include "tile.h"
 
 namespace pynorm::cpu {
@@ -56,40 +53,36 @@ void write_gradient(const double* from, Span span, ParameterGradient to) {
   });
 }
 
-FeatureParameter::FeatureParameter(Vector given, double offset, int if_absent,
-                                   const FeatureProblem& problem, int threads, Workspace& workspace)
+FeatureParameter::FeatureParameter(Parameter given, double offset, int if_absent,
+                                   const FeatureShape& shape, DType normalized, int threads,
+                                   Workspace& workspace)
     : values_(given),
       offset_(offset),
-      dtype_(problem.x.dtype == DType::float64 ? DType::float64 : DType::float32),
+      dtype_(normalized == DType::float64 ? DType::float64 : DType::float32),
       is_constant_(!given.data) {
-  const FeatureShape& shape = problem.shape;
-  if (is_constant_) {
-    values_ = constant(if_absent, dtype_);
-  } else if (given.dtype != dtype_ || offset != 0) {
-    if (shape.reduced <= threads * kMaxSegment || shape.outer * shape.inner >= 512) {
-      values_ = convert({0, shape.reduced}, workspace.take<char>(shape.reduced * size_of(dtype_)));
-    } else {
-      scratch_ = workspace.take<char>(threads * kMaxSegment * size_of(dtype_));
-    }
+  if (is_constant_) values_ = {constant(if_absent, dtype_)};
+  if (values_.dtype == dtype_ && offset == 0) return;
+  const int64_t sets = given.stride ? shape.outer : 1, set_bytes = shape.reduced * size_of(dtype_);
+  if (sets * shape.reduced <= threads * kMaxSegment || shape.outer * shape.inner >= 512 * sets) {
+    char* all = workspace.take<char>(sets * set_bytes);
+    for (int64_t set = 0; set < sets; ++set)
+      convert(set, {0, shape.reduced}, all + set * set_bytes);
+    values_ = {{all, dtype_}, given.stride ? shape.reduced : 0};
+  } else {
+    scratch_bytes_ = kMaxSegment * size_of(dtype_);
+    scratch_ = workspace.take<char>(threads * scratch_bytes_);
   }
 }
 
-Vector FeatureParameter::segment(Span span, int thread) const {
-  if (scratch_) return convert(span, scratch_ + thread * kMaxSegment * size_of(dtype_));
-  return is_constant_ ? values_ : advanced(values_, span.begin);
+Vector FeatureParameter::segment(int64_t outer, Span span, int thread) const {
+  if (scratch_) return convert(outer, span, scratch_ + thread * scratch_bytes_);
+  return advanced(values_, is_constant_ ? 0 : outer * values_.stride + span.begin);
 }
 
-Vector FeatureParameter::convert(Span span, void* to) const {
-  const Vector result{to, dtype_};
-  if (offset_ == 0) {
-    kernels().convert(advanced(values_, span.begin), result, span.count);
-    return result;
-  }
-  in_pieces(span, [&](Span piece, double* values) {
-    read_doubles(values_, piece, values);
-    for (int64_t i = 0; i < piece.count; ++i) values[i] += offset_;
-    write_doubles(values, {piece.begin - span.begin, piece.count}, result);
-  });
+Vector FeatureParameter::convert(int64_t outer, Span span, void* to) const {
+  const Vector from = advanced(values_, outer * values_.stride + span.begin), result{to, dtype_};
+  offset_ == 0 ? kernels().convert(from, result, span.count)
+               : kernels().convert_and_add(from, offset_, result, span.count);
   return result;
 }
 
@@ -113,18 +106,13 @@ void GradientPartials::clear(int64_t block, Span span) const {
   if (with_bias_) std::fill_n(dbias(block) + span.begin, span.count, 0.0);
 }
 
-void GradientPartials::total() const {
-  if (blocks_ < 2) return;
-  const Split pieces = Split::into(length_, 256, 8);
-  parallel_for(threads_for(blocks_ * stride_ * 8), pieces.pieces, [&](int, int64_t piece) {
-    const Span span = pieces[piece];
-    for (double* totals : {dweight(0), dbias(0)}) {
-      for (int64_t block = 1; totals && block < blocks_; ++block) {
-        const double* sums = totals + block * stride_;
-        for (int64_t i = span.begin; i < span.begin + span.count; ++i) totals[i] += sums[i];
-      }
+void GradientPartials::add_up(Span blocks, Span span) const {
+  for (double* totals : {dweight(blocks.begin), dbias(blocks.begin)}) {
+    for (int64_t block = 1; totals && block < blocks.count; ++block) {
+      const double* sums = totals + block * stride_;
+      for (int64_t i = span.begin; i < span.begin + span.count; ++i) totals[i] += sums[i];
     }
-  });
+  }
 }
 
 }  // namespace pynorm::cpu

@@ -3,6 +3,7 @@
 
 #include "backend.h"
 #include "split.h"
+#include "threads.h"
 
 namespace pynorm::cpu {
 
@@ -20,18 +21,19 @@ void write_gradient(const double* from, Span span, ParameterGradient to);
 // once if it is small beside x, and else a segment at a time.
 class FeatureParameter {
  public:
-  FeatureParameter(Vector given, double offset, int if_absent, const FeatureProblem& problem,
-                   int threads, Workspace& workspace);
+  FeatureParameter(Parameter given, double offset, int if_absent, const FeatureShape& shape,
+                   DType normalized, int threads, Workspace& workspace);
 
-  Vector segment(Span span, int thread) const;
+  Vector segment(int64_t outer, Span span, int thread) const;
 
  private:
-  Vector convert(Span span, void* to) const;
+  Vector convert(int64_t outer, Span span, void* to) const;
 
-  Vector values_;
+  Parameter values_;
   double offset_;
   DType dtype_;
   bool is_constant_;
+  int64_t scratch_bytes_ = 0;
   char* scratch_ = nullptr;  // per thread; null if values_ is ready for use
 };
 
@@ -47,10 +49,22 @@ class GradientPartials {
   double* dbias(int64_t block) const { return with_bias_ ? dweight(block) + stride_ / 2 : nullptr; }
   void clear(int64_t block, Span span) const;
 
-  // Leaves the totals in block 0.
-  void total() const;
+  // The blocks make up `sets` equal runs. Leaves the totals of each in its first block, and calls
+  // done(that block, span) as they come.
+  template <class Done>
+  void total(int64_t sets, const Done& done) const {
+    const Split pieces = Split::into(length_, 256, 8);
+    const int threads = threads_for(blocks_ * stride_ * 8);
+    parallel_for(threads, sets * pieces.pieces, [&](int, int64_t task) {
+      const Span blocks{task / pieces.pieces * (blocks_ / sets), blocks_ / sets};
+      add_up(blocks, pieces[task % pieces.pieces]);
+      done(blocks.begin, pieces[task % pieces.pieces]);
+    });
+  }
 
  private:
+  void add_up(Span blocks, Span span) const;
+
   int64_t blocks_, length_, stride_;
   bool with_bias_;
   double* sums_;

@@ -21,6 +21,7 @@ struct Work {
   int64_t blocks;            // runs of units that add into the same sums, and so are taken in order
   int64_t effort;            // the bytes of a plain x that would take as long
   bool all_at_once = false;  // stage all units together, even on one thread
+  bool whole_blocks = false;  // a block's units must not be staged apart
 };
 
 // What a step is given.
@@ -50,8 +51,9 @@ class Schedule {
   void run(const Job& job, Workspace& workspace) const {
     const int64_t slot_size = ceil_div(job.slot_size, 16) * 16;  // threads share no cache line
     if (fused) return run_fused(job, slot_size, workspace);
-    const int64_t wave =
-        work_.all_at_once ? work_.units : std::clamp(kMiB / 8 / slot_size, int64_t{1}, work_.units);
+    const int64_t wave = work_.all_at_once || work_.whole_blocks
+                             ? work_.units
+                             : std::clamp(kMiB / 8 / slot_size, int64_t{1}, work_.units);
     double* slots = workspace.take<double>(wave * slot_size);
     for (int64_t first = 0; first < work_.units; first += wave) {
       run_staged(job, {first, std::min(wave, work_.units - first)}, slots, slot_size);

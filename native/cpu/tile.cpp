@@ -9,15 +9,19 @@ Kernel choose(Operation operation, const Tile& tile) {
   const OperationKernels& choices = *kernels().operations[operation];
   const DType dtype = tile.x.dtype;
   auto differs = [&](const Operand& operand) { return operand.data && operand.dtype != dtype; };
-  if (!differs(tile.dy) && !differs(tile.addend)) return choices.uniform[static_cast<int>(dtype)];
-  // A sum is rounded once, so a float64 residual is not narrowed first.
-  const bool adds_doubles = operation == kAdd && tile.addend.dtype == DType::float64;
-  return dtype == DType::float64 || adds_doubles ? choices.wide : choices.mixed;
+  const bool is_plain = !differs(tile.dy) && !differs(tile.addend) && !differs(tile.out) &&
+                        !tile.side.data && tile.activation == Activation::none &&
+                        (operation == kAdd || !tile.other_out.data);
+  if (is_plain) return choices.plain[static_cast<int>(dtype)];
+  // A sum is rounded once, so nothing of float64 is narrowed on the way.
+  const bool adds_doubles = operation == kAdd && (tile.addend.dtype == DType::float64 ||
+                                                  tile.out.dtype == DType::float64);
+  return dtype == DType::float64 || adds_doubles ? choices.wide : choices.fused;
 }
 
 // Some neighbouring statistics, which across must lie at one depth.
 Tile slice(Tile tile, int64_t begin, int64_t end) {
-  for (Operand* operand : {&tile.x, &tile.dy, &tile.addend, &tile.out}) {
+  for (Operand* operand : tile.operands()) {
     if (!operand->data) continue;
     operand->data += tile.across ? begin / tile.width * operand->depth_stride +
                                        begin % tile.width * size_of(operand->dtype)

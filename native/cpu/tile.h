@@ -2,6 +2,8 @@
 // kernels, which are compiled per instruction set and work on one tile on one thread.
 #pragma once
 
+#include <array>
+
 #include "problem.h"
 
 namespace pynorm::cpu {
@@ -21,12 +23,18 @@ struct Operand {
   int64_t ahead = 0;  // reading an address prefetches the one this far on
 };
 
+struct Output : Operand {
+  Output(Operand operand = {}, bool streaming = false, bool accumulate = false)
+      : Operand(operand), streaming(streaming), accumulate(accumulate) {}
+
+  bool streaming;   // it bypasses the cache
+  bool accumulate;  // it is added to
+};
+
 enum class Form {
   centred,    // layer norm: weight and bias run along the reduced axis
   uncentred,  // RMS and L2: no mean and no bias
   channel,    // weight and bias belong to the statistic
-  channel_relu,
-  channel_silu,
 };
 
 // What would not fit on a small stack. Each thread of a call has its own.
@@ -49,12 +57,23 @@ struct TileShape {
 
 // The arrays with a value per element, or per position along the reduced axis.
 struct TileArrays {
-  Operand x, dy, addend, out;
-  Operand out_copy;         // kAdd writes here too, if given
-  bool streaming = false;   // out bypasses the cache
-  bool accumulate = false;  // out is added to
+  std::array<Operand*, 6> operands() { return {&x, &dy, &addend, &side, &out, &other_out}; }
+
+  Operand x, dy, addend;
+  Operand side;  // a channel norm's skip, or an uncentred one's gate
+  Output out;
+  Output other_out;           // the gradient of side, or else a copy of what out is given
+  bool out_is_other = false;  // dx is not wanted, so out takes the gradient of side
   // Feature norms: in the dtype that x is computed in, one per column or, across, per row.
   Vector weight, bias;
+};
+
+// What the fused kernels branch on.
+struct TileStages {
+  Activation activation = Activation::none;
+  double relu_threshold = 0;
+  GateActivation gate_activation = GateActivation::silu;
+  bool gate_first = false;
 };
 
 // What is read per statistic.
@@ -76,7 +95,7 @@ struct TileSums {
   float *recent_dbias = nullptr, *recent_dweight = nullptr;
 };
 
-struct Tile : TileShape, TileArrays, TileStatistics, TileSums {
+struct Tile : TileShape, TileArrays, TileStages, TileStatistics, TileSums {
   explicit Tile(KernelMemory* memory) : memory(memory) {}
 
   KernelMemory* memory;
@@ -101,13 +120,16 @@ enum Operation {
 using Kernel = bool (*)(const Tile& tile, int64_t* too_wide);
 
 struct OperationKernels {
-  Kernel uniform[4];  // by dtype
-  Kernel mixed, wide;
+  Kernel plain[4];  // by dtype
+  Kernel fused, wide;
 };
 
 struct Kernels {
   const OperationKernels* operations[kOperationCount];
   void (*convert)(Vector from, Vector to, int64_t count);
+  void (*convert_and_add)(Vector from, double offset, Vector to, int64_t count);
+  float (*peak)(const float* y, int64_t count, float so_far);
+  void (*quantize)(const float* y, int64_t count, float scale, Vector to);
   void (*empty_into)(float* recent, double* totals, int64_t count);
   void (*rstd)(Scaling scaling, const double* m2, double* rstd, int64_t count);
 };

@@ -1,4 +1,3 @@
-#include "activation.h"
 #include "coefficients.h"
 #include "dispatch.h"
 #include "sums.h"
@@ -7,26 +6,56 @@
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
 
-// A function of (dy, d, column, lanes) that gives g along one row: dy times a feature norm's
-// weight, or times the activation's slope at the very value that the forward pass computed.
-template <class Format, bool across, Form form>
-auto incoming_gradient(const Tile& tile, const Coefficients<Format, across, form>& c,
-                       [[maybe_unused]] int64_t statistic, [[maybe_unused]] int64_t row) {
+// What the norm itself sees of some values, inside the stages around it.
+template <class V>
+struct Inside {
+  V d, dy;
+  Gate<V> gate{};
+  V ungated{};  // whichever of x and dy the gate has multiplied
+};
+
+// A function of (column, lanes) that gives them along one row. An activation's slope is taken at
+// the very value that the forward pass computed.
+template <bool prefetches, class Format, bool across, Form form>
+auto read_inside(const Tile& tile, const Coefficients<Format, across, form>& c, int64_t depth,
+                 int64_t row) {
   using Real = typename Format::Real;
-  if constexpr (has_activation(form)) {
-    const Real threshold = static_cast<Real>(relu_threshold(Format::dtype(tile.x.dtype)));
-    return [=, affine = c.affine.from(statistic)](auto dy, auto d, int64_t i, auto lanes) {
-      return activation_gradient<form>(dy, affine(d, i, lanes), threshold);
-    };
-  } else if constexpr (is_channel(form)) {
-    return [](auto dy, auto, int64_t, auto) { return dy; };
+  return [&tile, deviation = c.template deviations<prefetches>(tile, depth, row),
+          dy = read_row<Format, prefetches>(tile.dy, depth, row),
+          side = read_row<Format, prefetches>(tile.side, depth, row),
+          affine = c.affine.from(statistic_of<across>(tile, depth, row))](int64_t i, auto lanes) {
+    Inside<decltype(dy(i, lanes))> in{deviation(i, lanes), dy(i, lanes)};
+    if (kActivates<Format, form> && tile.activation != Activation::none) {
+      auto z = affine(in.d, i, lanes);
+      if (tile.side.data) z = z + side(i, lanes);
+      in.dy = activate<Math<Real>>(tile.activation, z, in.dy, tile.relu_threshold).gradient;
+    }
+    if (kGates<Format, form> && tile.side.data) {
+      in.gate = open_gate<Math<Real>>(tile.gate_activation, side(i, lanes));
+      if (tile.gate_first) {
+        in.ungated = in.d, in.d = in.gate.apply(in.d);
+      } else {
+        in.ungated = in.dy, in.dy = in.gate.apply(in.dy);
+      }
+    }
+    return in;
+  };
+}
+
+// A function of (values, column, lanes) that multiplies by a feature norm's weight. A channel
+// norm's is in its coefficients.
+template <class Format, bool across, Form form>
+auto times_weight([[maybe_unused]] const Tile& tile, [[maybe_unused]] int64_t row) {
+  if constexpr (form == Form::channel) {
+    return [](auto v, int64_t, auto) { return v; };
   } else {
     return [weight = read_parameter<Format, across>(tile.weight, row)](
-               auto dy, auto, int64_t i, auto lanes) { return dy * weight(i, lanes); };
+               auto v, int64_t i, auto lanes) { return v * weight(i, lanes); };
   }
 }
 
-constexpr int for_activation(Form form) { return has_activation(form) ? kAffine : 0; }
+template <class Format, Form form>
+constexpr int kForActivation = kActivates<Format, form> ? kAffine : 0;
 
 struct GradientSums {
   static constexpr Form equivalent(Form form) { return form; }
@@ -35,14 +64,13 @@ struct GradientSums {
   static bool run(const Tile& tile, int64_t* too_wide) {
     using Real = typename Format::Real;
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
-    if (!c.template prepare<kStandard | for_activation(form)>(tile, too_wide)) return false;
+    if (!c.template prepare<kStandard | kForActivation<Format, form>>(tile, too_wide)) return false;
     auto row = [&](int64_t depth, int64_t index) {
-      const int64_t statistic = statistic_of<across>(tile, depth, index);
-      return [deviation = c.deviations(tile, depth, index), standard = c.standard.from(statistic),
-              dy = read_row<Format>(tile.dy, depth, index),
-              g = incoming_gradient(tile, c, statistic, index)](int64_t i, auto lanes) {
-        auto d = deviation(i, lanes);
-        return Terms{g(dy(i, lanes), d, i, lanes), standard(d, i, lanes)};
+      return [inside = read_inside<true>(tile, c, depth, index),
+              standard = c.standard.from(statistic_of<across>(tile, depth, index)),
+              weighted = times_weight<Format, across, form>(tile, index)](int64_t i, auto lanes) {
+        auto in = inside(i, lanes);
+        return Terms{weighted(in.dy, i, lanes), standard(in.d, i, lanes)};
       };
     };
     find_sums<Format, across, form != Form::uncentred>({tile.depth, tile.rows, tile.width}, row,
@@ -57,18 +85,20 @@ struct GradientSums {
 
 // The parameters run along the reduced axis, so this sums in the other direction.
 struct ParameterSums {
-  static constexpr Form equivalent(Form form) { return is_channel(form) ? Form::centred : form; }
+  static constexpr Form equivalent(Form form) {
+    return form == Form::channel ? Form::centred : form;
+  }
 
   template <class Format, bool across, Form form>
   static bool run(const Tile& tile, int64_t* too_wide) {
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
     if (!c.template prepare<kStandard>(tile, too_wide)) return false;
     auto row = [&](int64_t depth, int64_t index) {
-      const int64_t statistic = statistic_of<across>(tile, depth, index);
-      return [d = c.template deviations<false>(tile, depth, index),
-              standard = c.standard.from(statistic),
-              dy = read_row<Format, false>(tile.dy, depth, index)](int64_t i, auto lanes) {
-        return Terms{dy(i, lanes), standard(d(i, lanes), i, lanes)};
+      return [inside = read_inside<false>(tile, c, depth, index),
+              standard = c.standard.from(statistic_of<across>(tile, depth, index))](int64_t i,
+                                                                                    auto lanes) {
+        auto in = inside(i, lanes);
+        return Terms{in.dy, standard(in.d, i, lanes)};
       };
     };
     add_sums<Format, !across, form == Form::centred>({tile.depth, tile.rows, tile.width}, row,
@@ -92,9 +122,10 @@ struct InputGradient {
   template <class Format, bool across, Form form>
   static bool run(const Tile& tile, int64_t* too_wide) {
     using Real = typename Format::Real;
-    constexpr bool can_sum = !is_channel(form) && !across;
+    constexpr bool is_feature = form != Form::channel, can_sum = is_feature && !across;
+    constexpr int wanted = kGradient | kForActivation<Format, form> |
+                           (can_sum || kGates<Format, form> ? kStandard : 0);
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
-    constexpr int wanted = kGradient | for_activation(form) | (can_sum ? kStandard : 0);
     if (!c.template prepare<wanted>(tile, too_wide)) return false;
     Real *dbias, *dweight;
     if constexpr (std::is_same_v<Real, float>) {
@@ -102,33 +133,36 @@ struct InputGradient {
     } else {
       dbias = tile.dbias, dweight = tile.dweight;
     }
-    auto standard_of = [&]([[maybe_unused]] int64_t statistic) {
-      if constexpr (can_sum)
-        return c.standard.from(statistic);
-      else
-        return nullptr;
-    };
-    const bool frozen = is_channel(form) && tile.frozen;
-    const bool has_addend = !is_channel(form) && tile.addend.data;
     write_rows<Format>(tile, [&](int64_t depth, int64_t row) {
       const int64_t statistic = statistic_of<across>(tile, depth, row);
-      return [&, deviation = c.deviations(tile, depth, row),
-              incoming = read_row<Format>(tile.dy, depth, row),
-              g = incoming_gradient(tile, c, statistic, row), standard = standard_of(statistic),
-              factor = c.dy_factor.from(statistic), correction = c.correction.from(statistic),
+      return [&, inside = read_inside<true>(tile, c, depth, row),
+              weighted = times_weight<Format, across, form>(tile, row),
+              standard = c.standard.from(statistic), factor = c.dy_factor.from(statistic),
+              correction = c.correction.from(statistic),
               addend = read_row<Format>(tile.addend, depth, row),
-              earlier = read_row<Format, false>(tile.out, depth, row)](int64_t i, auto lanes) {
-        auto d = deviation(i, lanes), dy = incoming(i, lanes);
-        if constexpr (can_sum) {
-          if (dweight) {
-            add_parameter_terms<form == Form::centred>(dbias, dweight, i, dy, standard(d, i, lanes),
-                                                       lanes);
-          }
+              earlier = read_row<Format, false>(tile.out, depth, row),
+              write_other = write_row<Format>(tile.other_out, depth, row)](int64_t i, auto lanes) {
+        auto in = inside(i, lanes);
+        if (can_sum && dweight) {
+          add_parameter_terms<form == Form::centred>(dbias, dweight, i, in.dy,
+                                                     standard(in.d, i, lanes), lanes);
         }
-        auto dx = g(dy, d, i, lanes);
-        dx = frozen ? dx * factor(i, lanes) : fma(dx, factor(i, lanes), correction(d, i, lanes));
-        if (has_addend) dx = dx + addend(i, lanes);
-        if (tile.accumulate) dx = dx + earlier(i, lanes);
+        auto dx = weighted(in.dy, i, lanes);
+        dx = !is_feature && tile.frozen ? dx * factor(i, lanes)
+                                        : fma(dx, factor(i, lanes), correction(in.d, i, lanes));
+        if (is_feature && tile.addend.data) dx = dx + addend(i, lanes);
+        if constexpr (Format::kFused) {
+          auto other = is_feature ? dx : in.dy;  // dx_copy or dskip
+          if (kGates<Format, form> && tile.side.data) {
+            auto y = weighted(standard(in.d, i, lanes), i, lanes);
+            other = tile.gate_first ? in.gate.gate_gradient(in.ungated, dx)
+                                    : in.gate.gate_gradient(y, in.ungated);
+            if (tile.gate_first) dx = in.gate.apply(dx);
+          }
+          if (tile.other_out.data) write_other(i, other, lanes);
+          if (tile.out_is_other) dx = other;
+        }
+        if (tile.out.accumulate) dx = dx + earlier(i, lanes);
         return dx;
       };
     });
@@ -138,8 +172,8 @@ struct InputGradient {
 
 }  // namespace
 
-constexpr OperationKernels gradient_sums = kernels_of<GradientSums, true>();
-constexpr OperationKernels parameter_sums = kernels_of<ParameterSums, true>();
-constexpr OperationKernels input_gradient = kernels_of<InputGradient, true>();
+constexpr OperationKernels gradient_sums = kernels_of<GradientSums>();
+constexpr OperationKernels parameter_sums = kernels_of<ParameterSums>();
+constexpr OperationKernels input_gradient = kernels_of<InputGradient>();
 
 }  // namespace pynorm::cpu::PYNORM_ISA

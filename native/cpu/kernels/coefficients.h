@@ -6,11 +6,11 @@
 
 #include <new>
 
+#include "cpu/simd/math.h"
 #include "read.h"
+#include "stages.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
-
-inline Doubles magnitude(Doubles v) { return bits_as<Doubles>(bits_as<Mask>(v) & INT64_MAX); }
 
 // Float32's range, with room for what the kernels multiply by. NaN is in range: it is NaN anyway.
 constexpr double kLargest = 0x1p100, kSmallest = 0x1p-100;
@@ -87,8 +87,11 @@ class Linear {
   PerStatistic<Real, across> slope_, intercept_;
 };
 
-constexpr bool is_channel(Form form) { return form >= Form::channel; }
-constexpr bool has_activation(Form form) { return form > Form::channel; }
+// The stages that a kernel has branches for.
+template <class Format, Form form>
+constexpr bool kActivates = Format::kFused && form == Form::channel;
+template <class Format, Form form>
+constexpr bool kGates = Format::kFused && form == Form::uncentred;
 
 enum Wanted { kStandard = 1, kAffine = 2, kGradient = 4 };
 
@@ -116,7 +119,7 @@ struct Coefficients {
         const Doubles rounded = centre.set(i, mean);
         rest = rounded == mean ? Doubles{} : mean - rounded;  // an infinite mean has no rest
       }
-      if constexpr (is_channel(form)) weight = get(tile.channel_weight);
+      if constexpr (form == Form::channel) weight = get(tile.channel_weight);
       if constexpr (wanted & kStandard) standard.set(i, rstd, -rest * rstd);
       if constexpr (wanted & kAffine) {
         const Doubles slope = rstd * weight;

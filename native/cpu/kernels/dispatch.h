@@ -33,27 +33,22 @@ bool by_form(const Tile& tile, int64_t* too_wide) {
       return by_direction<Operation, Format, Form::uncentred>(tile, too_wide);
     case Form::channel:
       return by_direction<Operation, Format, Form::channel>(tile, too_wide);
-    case Form::channel_relu:
-      return by_direction<Operation, Format, Form::channel_relu>(tile, too_wide);
-    case Form::channel_silu:
-      return by_direction<Operation, Format, Form::channel_silu>(tile, too_wide);
   }
   __builtin_unreachable();
 }
 
-// Operations that read x alone have no mixed kernel.
-template <class Operation, bool mixes>
+template <class Operation>
 constexpr OperationKernels kernels_of() {
-  OperationKernels result{
-      {by_form<Operation, Uniform<DType::float32>>, by_form<Operation, Uniform<DType::float64>>,
-       by_form<Operation, Uniform<DType::float16>>, by_form<Operation, Uniform<DType::bfloat16>>},
-      nullptr,
-      by_form<Operation, Wide>};
-  if constexpr (mixes) result.mixed = by_form<Operation, Mixed>;
-  return result;
+  return {{by_form<Operation, Plain<DType::float32>>, by_form<Operation, Plain<DType::float64>>,
+           by_form<Operation, Plain<DType::float16>>, by_form<Operation, Plain<DType::bfloat16>>},
+          by_form<Operation, Fused>,
+          by_form<Operation, Wide>};
 }
 
 extern const OperationKernels add, moments, normalize, gradient_sums, parameter_sums,
     input_gradient;
+
+float find_peak(const float* y, int64_t count, float so_far);
+void quantize(const float* y, int64_t count, float scale, Vector to);
 
 }  // namespace pynorm::cpu::PYNORM_ISA

@@ -1,4 +1,3 @@
-#include "activation.h"
 #include "coefficients.h"
 #include "dispatch.h"
 #include "sums.h"
@@ -6,6 +5,17 @@
 
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
+
+// A function of (values, column, lanes) that is the gate's stage along one row, if there is one at
+// this place in the pipeline.
+template <class Format, Form form>
+auto gate_if(bool is_here, const Tile& tile, int64_t depth, int64_t row) {
+  return [&tile, is_here, gate = read_row<Format>(tile.side, depth, row)](auto v, int64_t i,
+                                                                          auto lanes) {
+    if (!kGates<Format, form> || !tile.side.data || !is_here) return v;
+    return open_gate<Math<typename Format::Real>>(tile.gate_activation, gate(i, lanes)).apply(v);
+  };
+}
 
 struct Add {
   static constexpr Form equivalent(Form) { return Form::uncentred; }
@@ -15,10 +25,10 @@ struct Add {
     write_rows<Format>(tile, [&](int64_t depth, int64_t row) {
       return [x = read_row<Format>(tile.x, depth, row),
               residual = read_row<Format>(tile.addend, depth, row),
-              copy = row_start(tile.out_copy, depth, row),
-              dtype = Format::dtype(tile.out.dtype)](int64_t i, auto lanes) {
+              write_copy = write_row<Format>(tile.other_out, depth, row),
+              &tile](int64_t i, auto lanes) {
         auto total = x(i, lanes) + residual(i, lanes);
-        if (copy) Format::write(copy + i * size_of(dtype), dtype, total, lanes);
+        if (tile.other_out.data) write_copy(i, total, lanes);
         return total;
       };
     });
@@ -60,7 +70,9 @@ class StatisticSet {
 // bit at most when the centre is within a standard deviation of the mean. So one pass is tried,
 // and repeated from the mean that it found for the statistics where the centre was further off.
 struct FindMoments {
-  static constexpr Form equivalent(Form form) { return is_channel(form) ? Form::centred : form; }
+  static constexpr Form equivalent(Form form) {
+    return form == Form::channel ? Form::centred : form;
+  }
 
   // From zero: near the mean, then the float nearest to it, and one in reserve.
   static constexpr int kMostPasses = 4;
@@ -120,9 +132,11 @@ struct FindMoments {
         Extent extent = pass == 0 ? sample : all;
         if (splits) (across ? extent.width : extent.rows) = end - begin;
         auto row = [&](int64_t depth, int64_t index) {
-          return [deviation = c.deviations(tile, depth, index + (across ? 0 : begin)),
+          index += across ? 0 : begin;
+          return [deviation = c.deviations(tile, depth, index),
+                  gate = gate_if<Format, form>(true, tile, depth, index),
                   left = across ? begin : 0](int64_t i, auto lanes) {
-            auto d = deviation(left + i, lanes);
+            auto d = gate(deviation(left + i, lanes), left + i, lanes);
             return Terms{d, d};
           };
         };
@@ -151,13 +165,18 @@ struct Normalize {
   template <class Format, bool across, Form form>
   static bool run(const Tile& tile, int64_t* too_wide) {
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
-    if (!c.template prepare<is_channel(form) ? kAffine : kStandard>(tile, too_wide)) return false;
+    constexpr int wanted = form == Form::channel ? kAffine : kStandard;
+    if (!c.template prepare<wanted>(tile, too_wide)) return false;
     write_rows<Format>(tile, [&](int64_t depth, int64_t row) {
       const int64_t statistic = statistic_of<across>(tile, depth, row);
       auto d = c.deviations(tile, depth, row);
-      if constexpr (is_channel(form)) {
-        return [d, affine = c.affine.from(statistic)](int64_t i, auto lanes) {
-          return activate<form, typename Format::Real>(affine(d(i, lanes), i, lanes));
+      if constexpr (form == Form::channel) {
+        return [&tile, d, affine = c.affine.from(statistic),
+                skip = read_row<Format>(tile.side, depth, row)](int64_t i, auto lanes) {
+          auto z = affine(d(i, lanes), i, lanes);
+          if (!Format::kFused) return z;
+          if (tile.side.data) z = z + skip(i, lanes);
+          return activate<Math<typename Format::Real>>(tile.activation, z);
         };
       } else {
         auto standard = c.standard.from(statistic);
@@ -167,8 +186,11 @@ struct Normalize {
             return fma(standard(d(i, lanes), i, lanes), weight(i, lanes), bias(i, lanes));
           };
         } else {
-          return [=](int64_t i, auto lanes) {
-            return standard(d(i, lanes), i, lanes) * weight(i, lanes);
+          return [=, gate_x = gate_if<Format, form>(tile.gate_first, tile, depth, row),
+                  gate_y = gate_if<Format, form>(!tile.gate_first, tile, depth, row)](int64_t i,
+                                                                                      auto lanes) {
+            auto y = standard(gate_x(d(i, lanes), i, lanes), i, lanes) * weight(i, lanes);
+            return gate_y(y, i, lanes);
           };
         }
       }
@@ -179,8 +201,8 @@ struct Normalize {
 
 }  // namespace
 
-constexpr OperationKernels add = kernels_of<Add, true>();
-constexpr OperationKernels moments = kernels_of<FindMoments, false>();
-constexpr OperationKernels normalize = kernels_of<Normalize, false>();
+constexpr OperationKernels add = kernels_of<Add>();
+constexpr OperationKernels moments = kernels_of<FindMoments>();
+constexpr OperationKernels normalize = kernels_of<Normalize>();
 
 }  // namespace pynorm::cpu::PYNORM_ISA

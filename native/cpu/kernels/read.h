@@ -18,12 +18,13 @@ inline void prefetch(const char* near, int64_t distance) {
 
 // Prefetches as much as `lanes` covers, `ahead` bytes on. Less than a line is left to the hardware.
 template <class Format, class Lanes>
-void prefetch_lines(const char* address, int64_t ahead, Lanes) {
-  constexpr int kBytes = vector_count(Lanes{}) * kLanes<typename Format::Real> *
-                         size_of(Format::dtype(DType::float32));
-  if (kBytes < kCacheLine || !ahead) return;
+void prefetch_lines(const char* address, int64_t size, int64_t ahead, Lanes) {
+  constexpr int kValues = vector_count(Lanes{}) * kLanes<typename Format::Real>;
+  if (kValues * size < kCacheLine || !ahead) return;
 #pragma GCC unroll 4
-  for (int line = 0; line < kBytes; line += kCacheLine) prefetch(address + line, ahead);
+  for (int line = 0; line < kValues * int{sizeof(typename Format::Real)}; line += kCacheLine) {
+    if (line < kValues * size) prefetch(address + line, ahead);
+  }
 }
 
 // A function of (column, lanes) that reads one row.
@@ -31,9 +32,9 @@ template <class Format, bool prefetches = true>
 auto read_row(const Operand& operand, int64_t depth, int64_t row) {
   return [start = row_start(operand, depth, row), dtype = operand.dtype, ahead = operand.ahead](
              int64_t i, auto lanes) {
-    const char* address = start + i * size_of(Format::dtype(dtype));
-    prefetch_lines<Format>(address, prefetches ? ahead : 0, lanes);
-    return Format::read(address, dtype, lanes);
+    const int64_t size = size_of_float(Format::dtype(dtype));
+    prefetch_lines<Format>(start + i * size, size, prefetches ? ahead : 0, lanes);
+    return Format::read(start + i * size, dtype, lanes);
   };
 }
 

@@ -18,8 +18,8 @@ namespace {
   char* target = static_cast<char*>(to.data);
   const int64_t source_size = size_of(from.dtype), target_size = size_of(to.dtype);
   for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
-    Mixed::write(target + i * target_size, to.dtype,
-                 Mixed::read(source + i * source_size, from.dtype, lanes), lanes);
+    Fused::write(target + i * target_size, to.dtype,
+                 Fused::read(source + i * source_size, from.dtype, lanes), lanes);
   });
 }
 
@@ -31,6 +31,23 @@ void convert(Vector from, Vector to, int64_t count) {
   } else {
     convert_through_floats(from, to, count);
   }
+}
+
+// `to` is float32 or float64, and is rounded once.
+[[gnu::flatten]] void convert_and_add(Vector from, double offset, Vector to, int64_t count) {
+  const char* source = static_cast<const char*>(from.data);
+  char* target = static_cast<char*>(to.data);
+  const int64_t source_size = size_of(from.dtype), target_size = size_of(to.dtype);
+  auto add_in = [&](auto format) {
+    using Format = decltype(format);
+    using Real = typename Format::Real;
+    for_each_vector<Real>(0, count, [&](int64_t i, auto lanes) {
+      const auto sum = Format::read(source + i * source_size, from.dtype, lanes) + Real(offset);
+      Format::write(target + i * target_size, to.dtype, sum, lanes);
+    });
+  };
+  const bool needs_doubles = source_size == 8 || target_size == 8 || float(offset) != offset;
+  needs_doubles ? add_in(Wide{}) : add_in(Fused{});
 }
 
 void empty_into(float* recent, double* totals, int64_t count) {
@@ -49,6 +66,9 @@ void find_rstd(Scaling scaling, const double* m2, double* rstd, int64_t count) {
 extern constexpr Kernels table{
     {&add, &moments, &normalize, &gradient_sums, &parameter_sums, &input_gradient},
     convert,
+    convert_and_add,
+    find_peak,
+    quantize,
     empty_into,
     find_rstd};
 

@@ -9,6 +9,11 @@ inline int64_t offset_in_line(const char* address) {
   return reinterpret_cast<uintptr_t>(address) % kCacheLine;
 }
 
+inline bool is_whole_lines(const Operand& out, int64_t width) {
+  const int64_t bytes = width * size_of(out.dtype);
+  return (offset_in_line(out.data) | out.depth_stride | out.row_stride | bytes) % kCacheLine == 0;
+}
+
 // Streaming stores pay only on whole cache lines. What does not start and end on one is
 // gathered here, at the offset within a line that they have in memory.
 class LineBuffer {
@@ -74,11 +79,9 @@ class Patches {
     // Wide rows that share a weight go a strip at a time, which keeps that part of it in cache.
     strip_ = tile.weight.data && !tile.across && rows_ > 1 && width_ > 1536 ? 1024 : width_;
     rows_adjoin_ = out_.row_stride == strip_ * size_;
-    const int64_t edges =
-        offset_in_line(out_.data) | out_.depth_stride | out_.row_stride | width_ * size_;
-    streams_ = tile.streaming && edges % kCacheLine == 0;
+    streams_ = tile.out.streaming && is_whole_lines(out_, width_);
     buffers_ =
-        tile.streaming && !streams_ && (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= kShortRow;
+        tile.out.streaming && !streams_ && (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= kShortRow;
   }
 
   // The next patch, once the last has been stored; false after the end.
@@ -134,26 +137,42 @@ class Patches {
   LineBuffer buffer_;
 };
 
+// A function of (column, values, lanes) that writes one row of an output beside tile.out. It has no
+// line buffer, so it streams only what lies well.
+template <class Format>
+auto write_row(const Output& out, int64_t depth, int64_t row) {
+  return [&out, start = row_start(out, depth, row)](int64_t i, auto v, auto lanes) {
+    const int64_t size = size_of_float(Format::dtype(out.dtype));
+    char* address = start + i * size;
+    if (Format::kFused && out.accumulate) v = v + Format::read(address, out.dtype, lanes);
+    const bool streaming = Format::kFused && vector_count(lanes) > 1 && out.streaming &&
+                           offset_in_line(address) % kVectorBytes == 0;
+    Format::write(address, out.dtype, v, lanes, streaming);
+  };
+}
+
 // Writes tile.out. `row(depth, index)` gives a function of (column, lanes) with a row's values.
 template <class Format, class Rows>
 void write_rows(const Tile& tile, const Rows& row) {
   constexpr int kOne = kLanes<typename Format::Real>;
   const DType dtype = Format::dtype(tile.out.dtype);
-  auto is_written = [&](const Operand& input) { return input.data == tile.out.data; };
-  const bool in_place =
-      tile.accumulate || is_written(tile.x) || is_written(tile.dy) || is_written(tile.addend);
+  auto is_read = [&](const Output& out) {
+    return out.data && (out.accumulate || out.data == tile.x.data || out.data == tile.dy.data ||
+                        out.data == tile.addend.data || out.data == tile.side.data);
+  };
+  const bool in_place = is_read(tile.out) || is_read(tile.other_out);
   Patches patches(tile);
   for (Patch next; patches.next(next);) {
     Patch patch = next;
     const int64_t width = patch.right - patch.left;
     const int rest = static_cast<int>(width % kOne);
-    auto for_each_row = [&](auto write_row) {
+    auto for_each_row = [&](auto walk) {
       char* to = patch.to;
       for (int64_t r = patch.top; r < patch.bottom; ++r, to += patch.stride) {
         auto value = row(patch.depth, r);
-        write_row([&](int64_t i, auto lanes, bool streaming = false) {
-          char* address = to + i * size_of(dtype);
-          prefetch_lines<Format>(address, tile.out.ahead, lanes);
+        walk([&](int64_t i, auto lanes, bool streaming = false) {
+          char* address = to + i * size_of_float(dtype);
+          prefetch_lines<Format>(address, size_of_float(dtype), tile.out.ahead, lanes);
           Format::write(address, dtype, value(patch.left + i, lanes), lanes, streaming);
         });
       }

@@ -49,6 +49,12 @@ inline Halves to_bfloat16(Floats v) {
   return bits_as<Halves>(_mm256_castsi256_si128(bits_as<__m256i>(to_bfloat16(v, v))));
 }
 
+inline Bytes low_bytes(Words v) {
+  const __m256i fours = _mm256_shuffle_epi8(bits_as<__m256i>(v), _mm256_set1_epi32(0x0c080400));
+  return bits_as<Bytes>(_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));
+}
+
 template <class V>
 V load_first(const void* from, int bytes) {
   using Mask = Pack<int32_t, 8>;

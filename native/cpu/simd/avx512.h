@@ -56,6 +56,8 @@ inline Halves to_bfloat16(Floats v) {
   return bits_as<Halves>(_mm512_castsi512_si256(bits_as<__m512i>(to_bfloat16(v, v))));
 }
 
+inline Bytes low_bytes(Words v) { return __builtin_convertvector(v, Bytes); }
+
 template <class V>
 V load_first(const void* from, int bytes) {
   const uint32_t mask = _bzhi_u32(~0u, bytes / 2);

@@ -24,6 +24,11 @@ constexpr int vector_count(Several<count>) {
   return count;
 }
 
+template <class Real, int count>
+constexpr int lane_count(Several<count>) {
+  return count * kLanes<Real>;
+}
+
 template <class T>
 constexpr int kPartsOf = 0;
 template <class V, int count>

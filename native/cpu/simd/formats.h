@@ -32,12 +32,13 @@ void store_floats(void* to, DType dtype, Bundle<Floats, count> v, Several<count>
 }
 
 // A format is a kernel's view of memory: Real is what it computes in, kBundle the vectors that it
-// takes at once, and dtype() settles an operand's dtype at compile time where it can. This one is
-// for operands that all have one dtype.
+// takes at once, kFused whether it has the stages around a norm, and dtype() settles an operand's
+// dtype at compile time where it can. This one is for a bare norm whose operands have one dtype.
 template <DType stored>
-struct Uniform {
+struct Plain {
   using Real = std::conditional_t<stored == DType::float64, double, float>;
   static constexpr int kBundle = 4;
+  static constexpr bool kFused = false;
   static constexpr DType dtype(DType) { return stored; }
 
   template <class Lanes>
@@ -58,34 +59,42 @@ struct Uniform {
   }
 };
 
-// Operands of different dtypes, with x and the result narrower than float64.
-struct Mixed {
+// Any stages and dtypes, with x narrower than float64. A bundle shares the cost of each branch.
+struct Fused {
   using Real = float;
-  static constexpr int kBundle = 1;
+  static constexpr int kBundle = 4;
+  static constexpr bool kFused = true;
   static constexpr DType dtype(DType actual) { return actual; }
 
   template <class Lanes>
-  static Floats read(const void* from, DType dtype, Lanes lanes) {
-    if (dtype != DType::float64) return load_floats(from, dtype, lanes);
-    return narrow(static_cast<const double*>(from), lane_count<float>(lanes));
+  static auto read(const void* from, DType dtype, Lanes lanes) {
+    alignas(kVectorBytes) float narrowed[vector_count(Lanes{}) * kLanes<float>];
+    if (__builtin_expect(dtype != DType::float64, true)) return load_floats(from, dtype, lanes);
+    convert(static_cast<const double*>(from), narrowed, lane_count<float>(lanes));
+    return load<Floats>(narrowed, lanes);
   }
-  template <class Lanes>
-  static void write(void* to, DType dtype, Floats v, Lanes lanes, bool streaming = false) {
-    store_floats(to, dtype, v, lanes, streaming);
+  template <class V, class Lanes>
+  static void write(void* to, DType dtype, V v, Lanes lanes, bool streaming = false) {
+    if (__builtin_expect(dtype != DType::float64, true)) {
+      return store_floats(to, dtype, v, lanes, streaming);
+    }
+    alignas(kVectorBytes) float values[sizeof v / sizeof(float)];
+    store(values, v, lanes);
+    convert(values, static_cast<double*>(to), lane_count<float>(lanes));
   }
 
  private:
-  [[gnu::noinline]] static Floats narrow(const double* from, int lanes) {
-    constexpr int half = kLanes<double>;
-    if (lanes <= half) return to_floats(load<Doubles>(from, lanes), Doubles{});
-    return to_floats(load<Doubles>(from, Full{}), load<Doubles>(from + half, lanes - half));
+  template <class From, class To>
+  [[gnu::noinline]] static void convert(const From* from, To* to, int count) {
+    for (int i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
   }
 };
 
-// Float64 arithmetic on any dtypes: for values past float32's range, and for mixes with float64.
+// Likewise in float64: for values past float32's range, and for an x of float64.
 struct Wide {
   using Real = double;
   static constexpr int kBundle = 1;
+  static constexpr bool kFused = true;
   static constexpr DType dtype(DType actual) { return actual; }
 
   template <class Lanes>

@@ -35,6 +35,7 @@ using Floats = Vec<float>;
 using Doubles = Vec<double>;
 using Words = Vec<uint32_t>;
 using Halves = Pack<uint16_t, kLanes<float>>;  // the bits of as many 16-bit floats as Floats holds
+using Bytes = Pack<uint8_t, kLanes<float>>;
 using FewFloats = Pack<float, kLanes<double>>;
 using Mask = decltype(Doubles{} < Doubles{});
 

@@ -37,6 +37,8 @@ inline Vec<uint16_t> to_bfloat16(Floats a, Floats b) {
       Vec<uint64_t>{bits_as<uint64_t>(to_bfloat16(a)), bits_as<uint64_t>(to_bfloat16(b))});
 }
 
+inline Bytes low_bytes(Words v) { return __builtin_convertvector(v, Bytes); }
+
 #if defined(__aarch64__)
 
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

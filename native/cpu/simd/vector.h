@@ -44,6 +44,9 @@ Vec<Real> splat(Real value) {
   return value - Vec<Real>{};
 }
 
+inline Floats magnitude(Floats v) { return bits_as<Floats>(bits_as<Words>(v) & INT32_MAX); }
+inline Doubles magnitude(Doubles v) { return bits_as<Doubles>(bits_as<Mask>(v) & INT64_MAX); }
+
 inline Doubles at_most(Doubles v, Doubles limit) { return v > limit ? limit : v; }
 inline Doubles at_least(Doubles v, Doubles limit) { return v < limit ? limit : v; }
 

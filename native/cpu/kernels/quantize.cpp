@@ -1,0 +1,59 @@
+// From a normalized row in float32 to 8 bits.
+#include "cpu/simd/math.h"
+#include "dispatch.h"
+#include "stages.h"
+
+namespace pynorm::cpu::PYNORM_ISA {
+namespace {
+
+// Both take values within the limit, or NaN, and leave their bits in the low byte of each word.
+Words to_int8(Floats v) { return bits_as<Words>((v == v ? v : Floats{}) + 0x1.8p23f); }
+
+Words to_float8(Floats v) {
+  using Integers = Vec<int32_t>;
+  // Beside 2^20 times its own power of two, a value keeps three bits of its fraction. Subnormals
+  // have the spacing of 2^-6.
+  constexpr int32_t kLeastExponent = 127 - 6;
+  const Integers own = bits_as<Integers>(v) & 0x7f800000;
+  const Words power = bits_as<Words>(own < kLeastExponent << 23 ? kLeastExponent << 23 : own);
+  const Words fraction = bits_as<Words>(magnitude(v) + bits_as<Floats>(power + (20 << 23)));
+  const Words code = fraction + (power >> 20) - (kLeastExponent << 3);
+  return (v == v ? code : 0x7f) | (bits_as<Words>(v) >> 24 & 0x80);
+}
+
+template <class Convert>
+void store_quantized(const float* y, int64_t count, float scale, DType dtype, char* to,
+                     Convert convert) {
+  for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
+    const Floats v = pynorm::quantize<Math<float>>(load<Floats>(y + i, lanes), scale, dtype);
+    const Bytes bytes = low_bytes(convert(v));
+    memcpy(to + i, &bytes, lane_count<float>(lanes));
+  });
+}
+
+}  // namespace
+
+// As integers, magnitudes keep their order, and NaN is the largest.
+[[gnu::flatten]] float find_peak(const float* y, int64_t count, float so_far) {
+  using Integers = Vec<int32_t>;
+  Integers peaks = bits_as<Integers>(splat(so_far));
+  for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
+    const Integers bits = bits_as<Integers>(magnitude(load<Floats>(y + i, lanes)));
+    peaks = bits > peaks ? bits : peaks;
+  });
+  int32_t peak = peaks[0];
+  for (int lane = 1; lane < kLanes<float>; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
+  return bits_as<float>(peak);
+}
+
+[[gnu::flatten]] void quantize(const float* y, int64_t count, float scale, Vector to) {
+  char* bytes = static_cast<char*>(to.data);
+  if (to.dtype == DType::int8) {
+    store_quantized(y, count, scale, DType::int8, bytes, [](Floats v) { return to_int8(v); });
+  } else {
+    store_quantized(y, count, scale, DType::float8_e4m3fn, bytes,
+                    [](Floats v) { return to_float8(v); });
+  }
+}
+
+}  // namespace pynorm::cpu::PYNORM_ISA
