@@ -109,8 +109,9 @@ class _Exact(NamedTuple):
 def _exact(
     operator: str, arguments: Mapping[str, Any], x: Array, dy: Array, y: Array | None
 ) -> _Exact:
-    options = {"eps": inspect.signature(getattr(pynorm, operator)).parameters["eps"].default}
-    formula = Formula(operator, x, **options | backward_arguments(arguments))
+    parameters = inspect.signature(getattr(pynorm, operator)).parameters
+    defaults = {name: each.default for name, each in parameters.items()}
+    formula = Formula(operator, x, **backward_arguments({**defaults, **arguments}))
     running = {
         name: formula.widened(value)
         for name, value in arguments.items()

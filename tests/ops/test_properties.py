@@ -2,8 +2,9 @@
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.cases import random_case, verify
+from support.cases import verify
 from support.fuzz import fuzz
+from support.random_cases import random_case
 
 CASES = st.randoms(use_true_random=False).map(lambda rng: random_case(rng, most_values=20000))
 

@@ -1,11 +1,12 @@
 import pytest
 from support.cases import DTYPES, LAYOUTS, Case, bits, run
+from support.fused_cases import FUSED_REGIME_CASES
 from support.table import REGIME_CASES
 
 import pynorm
 
 
-@pytest.mark.parametrize("case", REGIME_CASES, ids=str)
+@pytest.mark.parametrize("case", REGIME_CASES + FUSED_REGIME_CASES, ids=str)
 def test_same_bits_on_any_number_of_threads(backend, set_threads, case):
     call = case.build()
     outcomes = []

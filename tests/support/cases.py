@@ -1,17 +1,22 @@
 """A call described in one line, and how to check it on any back end."""
 
 import dataclasses
-import math
+import typing
 import zlib
 
 import ml_dtypes
 import numpy as np
 
+from pynorm._binding._results import Activation
 from pynorm._verify import _accuracy
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 FEATURE_NORMS = ("layer_norm", "rms_norm", "l2_normalize", "add_layer_norm", "add_rms_norm")
 CHANNEL_NORMS = ("group_norm", "instance_norm", "batch_norm")
+QUANTIZED_NORMS = ("quantized_layer_norm", "quantized_rms_norm")
+QUANTIZED_DTYPES = ("int8", "float8_e4m3fn")
+ACTIVATIONS = (None, *typing.get_args(typing.get_args(Activation)[0]))
+SMALL = (2, 6, 5, 7)
 assert np.dtype("bfloat16") == ml_dtypes.bfloat16  # importing it teaches NumPy the name
 
 
@@ -88,10 +93,14 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)
     parameters: tuple = ("weight", "bias")  # those that the operator has
     per_group: tuple = ()  # parameters of group norm with one value per group
-    other_dtype: str | None = None  # of dy, residual and dtotal
+    other_dtype: str | None = None  # of dy and every other array of x's shape
     other_layout: str | None = None
     parameter_dtype: str | None = None
     seed: int = 0
+    extras: tuple = ()  # optional arrays: "skip", an RMS norm's "bias", a quantized "residual"
+    weight_axes: tuple | None = None  # makes it broadcast: the axes of x that it varies along
+    bias_axes: tuple | None = None
+    parameter_layout: str = "c"
 
     def __str__(self):
         fields = [f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
@@ -101,39 +110,55 @@ class Case:
         changes["options"] = self.options | changes.get("options", {})
         return dataclasses.replace(self, **changes)
 
+    def varying(self, *axes):
+        """With both parameters broadcast, and varying along these axes of x."""
+        return self.but(weight_axes=axes, bias_axes=axes)
+
     def build(self):
         """The operator's name, its arguments, dy and dtotal."""
         rng = np.random.default_rng(zlib.crc32(str(self).encode()))
         x = VALUES.get(self.values, lambda rng, s: rng.normal(self.values, 1, s))(rng, self.shape)
         arguments = {"x": LAYOUTS[self.layout](x.astype(self.dtype)), **self.options}
 
-        def other():
-            values = rng.normal(0.1, 1, self.shape).astype(self.other_dtype or self.dtype)
+        def other(option=None):
+            dtype = self.other_dtype or self.options.get(option) or self.dtype
+            values = rng.normal(0.1, 1, self.shape).astype(dtype if dtype in DTYPES else self.dtype)
             return LAYOUTS[self.other_layout or self.layout](values)
 
         def parameter(name, values):
-            arguments[name] = values.astype(self.parameter_dtype or self.dtype)
+            values = values.astype(self.parameter_dtype or self.dtype)
+            arguments[name] = LAYOUTS[self.parameter_layout](values)
 
-        allowed = {"rms_norm": 1, "add_rms_norm": 1, "l2_normalize": 0}.get(self.operator, 2)
-        for name in ("weight", "bias")[:allowed]:
-            if name in self.parameters:
+        own = 0 if self.operator == "l2_normalize" else 1 if "rms" in self.operator else 2
+        for name in "weight", "bias":
+            if name in self.extras or (
+                name in self.parameters and name in ("weight", "bias")[:own]
+            ):
                 parameter(name, rng.normal(name == "weight", 0.5, self._parameter_shape(name)))
         if self.operator == "batch_norm":
             arguments.setdefault("training", True)
             parameter("running_mean", rng.normal(size=self._parameter_shape("running_mean")))
             parameter("running_var", rng.uniform(0.5, 2, self._parameter_shape("running_var")))
-        fused = self.operator.startswith("add_")
-        if fused:
-            arguments["residual"] = other()
-        return self.operator, arguments, other(), other() if fused else None
+        adds = self.operator.startswith("add_")
+        if adds or "residual" in self.extras:
+            arguments["residual"] = other("total_dtype")
+        if "skip" in self.extras:
+            arguments["skip"] = other()
+        if self.operator == "gated_rms_norm":
+            arguments["gate"] = other()
+        return self.operator, arguments, other("dtype"), other("total_dtype") if adds else None
 
     def _parameter_shape(self, name):
+        if self.operator in CHANNEL_NORMS:
+            own = [self.options.get("channel_axis", 1)]
+        else:
+            own = sorted(np.atleast_1d(self.options.get("axis", -1)) % len(self.shape))
+        if (axes := getattr(self, f"{name}_axes", None)) is not None:
+            first = min(*axes, len(self.shape) - len(own) - 1, len(self.shape))
+            return tuple(n if a in axes else 1 for a, n in enumerate(self.shape))[first:]
         if name in self.per_group:
             return (self.options["num_groups"],)
-        if self.operator in CHANNEL_NORMS:
-            return (self.shape[self.options.get("channel_axis", 1)],)
-        axes = np.atleast_1d(self.options.get("axis", -1)) % len(self.shape)
-        return tuple(self.shape[axis] for axis in sorted(axes))
+        return tuple(self.shape[axis] for axis in own)
 
 
 def run(backend, operator, arguments, dy, dtotal=None):
@@ -141,15 +166,31 @@ def run(backend, operator, arguments, dy, dtotal=None):
     return _accuracy.run(operator, arguments, dy, dtotal, backend.upload, backend.download)
 
 
+def dtypes_of(operator, arguments):
+    """Every result that `run` must give, with its dtype."""
+    given = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    x = given["x"].dtype
+    dtypes = {"y": arguments.get("dtype") or x, "rstd": "float64"}
+    dtypes |= {name: given[name].dtype for name in given if name.startswith("running_")}
+    if "rms" not in operator and operator != "l2_normalize":
+        dtypes["mean"] = "float64"
+    if "residual" in given:
+        dtypes["total"] = arguments.get("total_dtype") or x
+    if operator not in QUANTIZED_NORMS:
+        dtypes["dx"] = dtypes.get("total", x)
+        for name in given.keys() & {"weight", "bias", "skip", "gate"}:
+            dtypes[f"d{name}"] = given[name].dtype
+    elif arguments.get("scale") is None:
+        dtypes["scale"] = "float32"
+    return {name: np.dtype(dtype) for name, dtype in dtypes.items()}
+
+
 def verify(backend, operator, arguments, dy, dtotal=None):
     """As `run`, after asserting that each result has the right dtype and is within its bound."""
     results = run(backend, operator, arguments, dy, dtotal)
-    models = {"y": "x", "total": "x", "dx": "x", "dweight": "weight", "dbias": "bias"}
-    for name, result in results.items():
-        model = arguments.get(models.get(name, name))
-        assert result.dtype == (np.float64 if model is None else model.dtype), name
-    for name in "weight", "bias":
-        assert (f"d{name}" in results) == (arguments.get(name) is not None)
+    assert {name: result.dtype for name, result in results.items()} == dtypes_of(
+        operator, arguments
+    )
     findings = _accuracy.judge(operator, arguments, dy, dtotal, results)
     assert not {name: found for name, found in findings.items() if not found.error <= found.bound}
     return results
@@ -176,47 +217,33 @@ def every_kernel(shape, dtype="float32", **fields):
     return cases
 
 
-def random_case(rng, most_values):
-    """Any shape, axes, strides, dtypes and options, drawn from a `random.Random`."""
+def every_form(shape, dtype="float32", **fields):
+    """Each fused form on an (N, C, H, W) array with an even C, reduced along and across memory."""
+    base = Case("", shape, dtype, **fields)
+    mixed = "bfloat16" if dtype == "float32" else "float32"
 
-    def pick(*choices):
-        return rng.choice(choices)
+    def case(operator, *extras, **options):
+        return base.but(operator=operator, extras=extras, options=options)
 
-    operator = pick(*FEATURE_NORMS, *CHANNEL_NORMS)
-    shape = []
-    for _ in range(rng.randint(2 if operator in CHANNEL_NORMS else 1, 5)):
-        shape.append(rng.randint(1, max(1, min(pick(9, 300), most_values // math.prod(shape)))))
-    rng.shuffle(shape)
-    options, per_group = {"eps": pick(1e-5, 1e-12, 0.3)}, ()
-    if operator in FEATURE_NORMS:
-        axes = rng.sample(range(len(shape)), rng.randint(1, len(shape)))
-        options["axis"] = tuple(axis - pick(0, len(shape)) for axis in axes)
-    else:
-        options["channel_axis"] = rng.randrange(1, len(shape)) - pick(0, len(shape))
-        options["activation"] = pick(None, "relu", "silu")
-        channels = shape[options["channel_axis"]]
-    if operator.endswith("rms_norm"):
-        options["weight_offset"] = pick(0.0, 1.0)
-    elif operator == "l2_normalize":
-        options["eps_mode"] = pick("add", "max")
-    elif operator == "group_norm":
-        options["num_groups"] = pick(*(n for n in range(1, channels + 1) if channels % n == 0))
-        per_group = pick((), ("weight",), ("weight", "bias"))
-    elif operator == "batch_norm":
-        options["training"] = pick(True, False)
-        options["unbiased"] = pick(True, False) and math.prod(shape) > channels
-        options["momentum"] = pick(0.1, 1.0)
-    return Case(
-        operator,
-        tuple(shape),
-        dtype=pick(*DTYPES),
-        layout=pick(*LAYOUTS),
-        values=pick(0.0, 2.0, -500.0, "outlier_inside", "uniform_100"),
-        options=options,
-        parameters=pick(("weight", "bias"), ("weight",), ("bias",), ()),
-        per_group=per_group,
-        other_dtype=pick(None, None, *DTYPES),
-        other_layout=pick(None, *LAYOUTS),
-        parameter_dtype=pick(None, *DTYPES),
-        seed=rng.randrange(1000),
-    )
+    cases = [
+        case("layer_norm", weight_offset=1.0).varying(0, 3).but(parameter_layout="cut_rows"),
+        case("layer_norm").varying(0, 1, 2, 3),
+        case("rms_norm", "bias").varying(2, 3),
+        case("layer_norm", axis=1, dtype=mixed).varying(0, 1),
+        case("add_rms_norm", total_dtype=mixed),
+        case("add_layer_norm", axis=1, total_dtype=mixed),
+        case("gated_rms_norm").but(other_layout="cut_rows"),
+        case("gated_rms_norm", gate_first=True, dtype=mixed),
+        case("gated_rms_norm", axis=1, activation="sigmoid"),
+        case("gated_rms_norm", axis=1, gate_first=True),
+        case("quantized_rms_norm", dtype="int8"),
+        case("quantized_layer_norm", "residual", dtype="float8_e4m3fn"),
+    ]
+    channel_norms = [
+        case("group_norm", num_groups=2, weight_offset=1.0, activation="silu").varying(0, 1),
+        case("instance_norm", "skip", activation="gelu", dtype=mixed),
+        case("batch_norm", "skip", activation="relu"),
+    ]
+    return cases + [
+        each.but(layout=way) for way in ("c", "channels_last") for each in channel_norms
+    ]

@@ -15,7 +15,8 @@ import numpy as np
 import pynorm
 from pynorm._verify import _accuracy
 from support.backends import Backend
-from support.cases import random_case, run, verify
+from support.cases import dtypes_of, run, verify
+from support.random_cases import random_case
 
 JUNK = [
     None,
@@ -42,12 +43,13 @@ def resident_mib():
 
 def is_refused(rng, operator, arguments):
     """Spoils one argument, which may by chance stay valid. A refusal must write nothing."""
-    out = np.full_like(arguments["x"], 7)
+    out = np.full_like(arguments["x"], 7, dtypes_of(operator, arguments)["y"])
+    others = [None] * (operator.startswith("quantized_") + ("residual" in arguments))
     spoilt = arguments | {rng.choice(sorted(arguments.keys() - {"x"})): rng.choice(JUNK)}
     watched = [out, *(value for value in arguments.values() if isinstance(value, np.ndarray))]
     before = [array.tobytes() for array in watched]
     try:
-        getattr(pynorm, operator)(**spoilt, out=(out, None) if "residual" in spoilt else out)
+        getattr(pynorm, operator)(**spoilt, out=(out, *others) if others else out)
     except (ValueError, TypeError):
         assert [array.tobytes() for array in watched] == before
         return True
@@ -57,8 +59,11 @@ def is_refused(rng, operator, arguments):
 def is_ill_conditioned(backend, operator, arguments, dy, dtotal):
     """Whether only y misses, by being far smaller than x̂ * weight all over the array.
 
-    The bias has cancelled it, or SiLU's tail shrunk it. It must meet the bound of its terms.
+    The bias or skip has cancelled it, or an activation's tail shrunk it. It must still meet the
+    bound of its terms.
     """
+    if operator.startswith("quantized_"):
+        return False
     results = run(backend, operator, arguments, dy, dtotal)
     found = _accuracy.judge(operator, arguments, dy, dtotal, results)
     if {name for name, (error, bound) in found.items() if not error <= bound} != {"y"}:
@@ -69,7 +74,8 @@ def is_ill_conditioned(backend, operator, arguments, dy, dtotal):
         y = getattr(pynorm.reference, operator)(**copies)
         return y[0] if "residual" in arguments else y
 
-    plain = exact(**{name: None for name in ("bias", "activation") if name in arguments})
+    stages = ("bias",) if "gate" in arguments else ("bias", "skip", "activation")
+    plain = exact(**{name: None for name in stages if name in arguments})
     terms, y = float(np.abs(plain).max()), exact()
     return (
         np.abs(y).max() < terms / 4 and _accuracy.error(results["y"], y, terms) <= found["y"].bound

@@ -1,9 +1,16 @@
 """The cases that every back end must pass."""
 
-from support.cases import CHANNEL_NORMS, DTYPES, FEATURE_NORMS, LAYOUTS, Case, every_kernel
-
-SMALL = (2, 6, 5, 7)
-ACTIVATIONS = (None, "relu", "silu")
+from support.cases import (
+    ACTIVATIONS,
+    CHANNEL_NORMS,
+    DTYPES,
+    FEATURE_NORMS,
+    LAYOUTS,
+    SMALL,
+    Case,
+    every_kernel,
+)
+from support.fused_cases import FUSED_CASES
 
 
 def _channel_norms(shape, layouts=("c", "channels_last"), **fields):
@@ -195,4 +202,5 @@ TABLE = [
     *OPTION_CASES,
     *REGIME_CASES,
     *HARD_CASES,
+    *FUSED_CASES,
 ]
