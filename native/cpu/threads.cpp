@@ -4,20 +4,16 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <climits>
 #include <cstdlib>
-#include <vector>
 
 #ifdef _OPENMP
 #include <omp.h>
 #endif
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
 
 #include "pynorm.h"
 #include "quota.h"
+#include "thread_pool.h"
 
 namespace pynorm {
 namespace {
@@ -36,28 +32,7 @@ int default_threads() {
   return std::min(omp_get_max_threads(), limit);
 }
 
-// Lends a thread another's rounding and flushing of subnormals, for as long as it lives.
-class BorrowedFloatMode {
- public:
-  explicit BorrowedFloatMode(const std::fenv_t& mode) {
-    std::fegetenv(&own_);
-    std::fesetenv(&mode);
-  }
-  BorrowedFloatMode(const BorrowedFloatMode&) = delete;
-  ~BorrowedFloatMode() { std::fesetenv(&own_); }
-
- private:
-  std::fenv_t own_;
-};
-
 #endif
-
-// Streaming stores are weakly ordered, so they are made visible before anyone is told.
-void publish_stores() {
-#ifdef __SSE2__
-  _mm_sfence();
-#endif
-}
 
 }  // namespace
 
@@ -91,36 +66,23 @@ int threads_for(int64_t bytes) {
   return static_cast<int>(std::min<int64_t>(get_num_threads(), bytes / kBytesPerThread));
 }
 
-void parallel_ranges([[maybe_unused]] int threads, int64_t tasks, [[maybe_unused]] bool backwards,
-                     RangeBody body, const void* state) {
-#ifdef _OPENMP
+void parallel_ranges(int threads, int64_t tasks, bool backwards, RangeBody body,
+                     const void* state) {
   if (threads > 1 && tasks > 1) {
-    struct alignas(64) Run {
-      std::atomic<int> chunks_taken{0};
-    };
-    constexpr int kMostChunks = 16, kMostRunsVisited = 8;
-    std::vector<Run> runs(threads);
-    std::fenv_t callers_mode;
-    std::fegetenv(&callers_mode);
+    SharedTasks shared(threads, tasks, backwards, body, state);
+    if (const ThreadPool* pool = ThreadPool::of_this_thread()) {
+      return pool->run(std::move(shared), threads);
+    }
+#ifdef _OPENMP
     // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(get_num_threads())
     {
-      const BorrowedFloatMode mode(callers_mode);  // or the bits would depend on who takes a task
       const int thread = omp_get_thread_num(), team = std::min(omp_get_num_threads(), threads);
-      for (int visit = 0; thread < team && visit < std::min(team, kMostRunsVisited); ++visit) {
-        const int owner = (thread + visit) % team;
-        const int64_t first = tasks * owner / team, count = tasks * (owner + 1) / team - first;
-        const int64_t chunks = std::min<int64_t>(count, kMostChunks);
-        for (int64_t taken; (taken = runs[owner].chunks_taken++) < chunks;) {
-          const int64_t chunk = backwards ? chunks - 1 - taken : taken;
-          body(state, thread, first + count * chunk / chunks, first + count * (chunk + 1) / chunks);
-        }
-      }
-      publish_stores();
+      if (thread < team) shared.work(thread, team);
     }
     return;
-  }
 #endif
+  }
   body(state, 0, 0, tasks);
   publish_stores();
 }
