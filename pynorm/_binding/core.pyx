@@ -179,6 +179,7 @@ def batch(training, channel_axis, eps, activation, momentum=0.1, bint unbiased=T
 
 
 include "autograd.pxi"
+include "xla.pxi"
 
 
 def shape_of(str name, array):

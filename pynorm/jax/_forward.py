@@ -1,0 +1,87 @@
+"""From a public function's arguments to its results."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pynorm import _core
+from pynorm._binding._libraries import DTYPES, missing, unsupported_dtype
+from pynorm.jax._call import MEAN, MESSAGES, RSTD, RUNNING, Arrays, Call, Y
+from pynorm.jax._gradients import forward_and_save, gradients
+from pynorm.jax._primitive import run, varying_alike
+from pynorm.jax._ranks import with_messages
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    if value is None:
+        raise missing(name)
+    array = jnp.asarray(value)
+    if array.dtype.kind in "biu":
+        return array.astype(float)
+    if array.dtype.name not in DTYPES or array.dtype.itemsize == 1:
+        raise unsupported_dtype(name, array.dtype)
+    return array
+
+
+def forward(
+    norm: _core.Norm,
+    results: tuple[str, ...],
+    x: Any,
+    *,
+    axis_name: Hashable | None = None,
+    **optional: Any,
+) -> Arrays:
+    """`optional` has the other inputs, by their names in the core's table."""
+    inputs = {"x": as_array("x", x)}
+    inputs |= {name: as_array(name, value) for name, value in optional.items() if value is not None}
+    for name in inputs.keys() & {*RUNNING, "scale"}:
+        inputs[name] = jax.lax.stop_gradient(inputs[name])
+    call = Call(_core.xla_options(norm, inputs["x"].ndim), results)
+    if axis_name is not None and call.uses_batch_statistics and jax.lax.axis_size(axis_name) > 1:
+        _check(call, {**inputs, MESSAGES: None})
+        return _synchronized(call, axis_name, inputs)
+    _check(call, inputs)
+    return run(call, inputs)
+
+
+def _check(call: Call, inputs: Arrays) -> None:
+    """Before vmap adds an axis, which could make a bad `axis` or shape pass."""
+    for name, result in call.describe(inputs).items():
+        if result.dtype != jax.dtypes.canonicalize_dtype(result.dtype):
+            raise ValueError(f"{name} would be {result.dtype}, which needs jax_enable_x64")
+
+
+def _synchronized(call: Call, axis_name: Hashable, inputs: Arrays) -> Arrays:
+    running = {name: inputs[name] for name in RUNNING if name in inputs}
+    others = varying_alike({name: array for name, array in inputs.items() if name not in running})
+    y, messages = _with_all_ranks(call.but(results=(Y,)), axis_name, others)
+    if not running:
+        return {Y: y}
+    # As a rank with no samples updates them. JAX then knows them to be the same on every rank.
+    nothing = jnp.zeros((0, *y.shape[1:]), inputs["x"].dtype)
+    return {**run(call, {"x": nothing, **running, MESSAGES: messages}), Y: y}
+
+
+# A custom_vjp, since its backward pass can still name an axis of vmap.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_all_ranks(call: Call, axis_name: Hashable, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
+    inputs = with_messages(run, call, inputs, axis_name)
+    return run(call, inputs)[Y], inputs[MESSAGES]
+
+
+def _forward_with_all_ranks(call: Call, axis_name: Hashable, inputs: Arrays) -> Any:
+    inputs = with_messages(run, call, inputs, axis_name)
+    results, saved = forward_and_save(call, inputs)
+    return (results[Y], saved.pop(MESSAGES)), saved
+
+
+def _backward_with_all_ranks(call: Call, axis_name: Hashable, saved: Arrays, given: Any) -> Any:
+    wanted = {name: array.dtype for name, array in saved.items() if name not in (MEAN, RSTD)}
+    inputs = with_messages(run, call.but(backward=True), {**saved, "dy": given[0]}, axis_name)
+    return (gradients(call, inputs, wanted),)
+
+
+_with_all_ranks.defvjp(_forward_with_all_ranks, _backward_with_all_ranks)

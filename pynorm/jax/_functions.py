@@ -1,0 +1,255 @@
+"""The public functions. Each is documented by its namesake in `pynorm`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from pynorm import _core
+from pynorm._binding._results import Activation, Axis, DType, EpsMode, GateActivation
+from pynorm.jax._call import SCALE, TOTAL, Y
+from pynorm.jax._forward import as_array, forward
+
+
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    dtype: DType = None,
+) -> Array:
+    """y = (x - mean) * rstd * weight + bias, over `axis`. See `pynorm.layer_norm`."""
+    norm = _core.layer(axis, eps, weight_offset, dtype)
+    return forward(norm, (Y,), x, weight=weight, bias=bias)[Y]
+
+
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    bias: ArrayLike | None = None,
+    dtype: DType = None,
+) -> Array:
+    """y = x * rstd * (weight + weight_offset) + bias, over `axis`. See `pynorm.rms_norm`."""
+    norm = _core.rms(axis, eps, weight_offset, dtype)
+    return forward(norm, (Y,), x, weight=weight, bias=bias)[Y]
+
+
+def l2_normalize(
+    x: ArrayLike,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-10,
+    eps_mode: EpsMode = "add",
+    dtype: DType = None,
+) -> Array:
+    """x with unit length over `axis`. See `pynorm.l2_normalize`."""
+    return forward(_core.l2(axis, eps, eps_mode, dtype), (Y,), x)[Y]
+
+
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    dtype: DType = None,
+    total_dtype: DType = None,
+) -> tuple[Array, Array]:
+    """The layer norm of total = x + residual, and total. See `pynorm.add_layer_norm`."""
+    norm = _core.layer(axis, eps, weight_offset, dtype, total_dtype)
+    return _added(norm, x, residual, weight, bias)
+
+
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    bias: ArrayLike | None = None,
+    dtype: DType = None,
+    total_dtype: DType = None,
+) -> tuple[Array, Array]:
+    """The RMS norm of total = x + residual, and total. See `pynorm.add_rms_norm`."""
+    norm = _core.rms(axis, eps, weight_offset, dtype, total_dtype)
+    return _added(norm, x, residual, weight, bias)
+
+
+def _added(norm: _core.Norm, x: Any, residual: Any, weight: Any, bias: Any) -> tuple[Array, Array]:
+    residual = as_array("residual", residual)
+    results = forward(norm, (Y, TOTAL), x, weight=weight, bias=bias, residual=residual)
+    return results[Y], results[TOTAL]
+
+
+def gated_rms_norm(
+    x: ArrayLike,
+    gate: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    axis: Axis = -1,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    activation: GateActivation = "silu",
+    gate_first: bool = False,
+    dtype: DType = None,
+) -> Array:
+    """RMS norm, with activation(gate) multiplying y or x. See `pynorm.gated_rms_norm`."""
+    norm = _core.rms(axis, eps, weight_offset, dtype).gated(activation, gate_first)
+    return forward(norm, (Y,), x, weight=weight, gate=as_array("gate", gate))[Y]
+
+
+def quantized_rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    bias: ArrayLike | None = None,
+    dtype: DType,
+    residual: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    block: int | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    total_dtype: DType = None,
+) -> tuple[Array, ...]:
+    """An 8-bit RMS norm, its scale, and any total. See `pynorm.quantized_rms_norm`."""
+    norm = _core.rms(-1, eps, weight_offset, None, total_dtype).quantized(dtype, block)
+    return _quantized(norm, x, weight, bias, residual, scale)
+
+
+def quantized_layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    dtype: DType,
+    residual: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    block: int | None = None,
+    eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    total_dtype: DType = None,
+) -> tuple[Array, ...]:
+    """An 8-bit layer norm, its scale, and any total. See `pynorm.quantized_layer_norm`."""
+    norm = _core.layer(-1, eps, weight_offset, None, total_dtype).quantized(dtype, block)
+    return _quantized(norm, x, weight, bias, residual, scale)
+
+
+def _quantized(
+    norm: _core.Norm, x: Any, weight: Any, bias: Any, residual: Any, scale: Any
+) -> tuple[Array, ...]:
+    given = {} if scale is None else {SCALE: as_array("scale", scale)}
+    returned = (Y, SCALE) if residual is None else (Y, SCALE, TOTAL)
+    written = tuple(name for name in returned if name not in given)
+    results = forward(norm, written, x, weight=weight, bias=bias, residual=residual, scale=scale)
+    return tuple({**results, **given}[name] for name in returned)
+
+
+def group_norm(
+    x: ArrayLike,
+    num_groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    activation: Activation = None,
+    weight_offset: float = 0.0,
+    skip: ArrayLike | None = None,
+    dtype: DType = None,
+) -> Array:
+    """Normalizes each sample's groups of adjacent channels. See `pynorm.group_norm`."""
+    norm = _core.group(num_groups, channel_axis, eps, activation, weight_offset, dtype)
+    return forward(norm, (Y,), x, weight=weight, bias=bias, skip=skip)[Y]
+
+
+def instance_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    activation: Activation = None,
+    weight_offset: float = 0.0,
+    skip: ArrayLike | None = None,
+    dtype: DType = None,
+) -> Array:
+    """Normalizes each sample's channels. See `pynorm.instance_norm`."""
+    norm = _core.instance(channel_axis, eps, activation, weight_offset, dtype)
+    return forward(norm, (Y,), x, weight=weight, bias=bias, skip=skip)[Y]
+
+
+def batch_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    training: bool,
+    running_mean: ArrayLike | None = None,
+    running_var: ArrayLike | None = None,
+    momentum: float = 0.1,
+    unbiased: bool = True,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    activation: Activation = None,
+    skip: ArrayLike | None = None,
+    dtype: DType = None,
+) -> Any:
+    """Normalizes each channel over the batch. See `pynorm.batch_norm`.
+
+    Returns y; or, in training with running statistics, y and the new running_mean and running_var.
+    Those are state: no gradient flows into or out of them.
+    """
+    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
+    running = {"running_mean": running_mean, "running_var": running_var}
+    return _batch_norm(norm, x, training, running, weight=weight, bias=bias, skip=skip)
+
+
+def sync_batch_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis_name: Hashable,
+    training: bool,
+    running_mean: ArrayLike | None = None,
+    running_var: ArrayLike | None = None,
+    momentum: float = 0.1,
+    unbiased: bool = True,
+    channel_axis: int = 1,
+    eps: float = 1e-5,
+    activation: Activation = None,
+    skip: ArrayLike | None = None,
+    dtype: DType = None,
+) -> Any:
+    """This rank's part of what `batch_norm` gives on the samples of all ranks along `axis_name`.
+
+    That is an axis of shard_map, pmap or vmap, or a tuple of them.
+    """
+    if axis_name is None:
+        raise TypeError("axis_name must name an axis of shard_map, pmap or vmap, got None")
+    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
+    running = {"running_mean": running_mean, "running_var": running_var}
+    others = {"weight": weight, "bias": bias, "skip": skip, "axis_name": axis_name}
+    return _batch_norm(norm, x, training, running, **others)
+
+
+def _batch_norm(
+    norm: _core.Norm, x: Any, training: bool, running: dict[str, Any], **others: Any
+) -> Any:
+    updated = [name for name, array in running.items() if training and array is not None]
+    results = forward(norm, (Y, *updated), x, **running, **others)
+    return (results[Y], *map(results.get, running)) if updated else results[Y]

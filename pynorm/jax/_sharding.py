@@ -1,0 +1,108 @@
+"""Arrays that are spread over devices: each device runs the kernels on its own part."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from pynorm.jax._call import MESSAGES, Arrays, Call
+from pynorm.jax._handlers import call_handler
+from pynorm.jax._ranks import with_messages
+
+Shape = tuple[int, ...]
+MeshAxes = dict[int, tuple[str, ...]]  # by the axis of x that they split
+
+
+def _separable_axes(call: Call, inputs: Arrays, name: str, shape: Shape) -> list[int | None]:
+    """For each axis of an operand, the axis of x that it can be split with, if one."""
+    x = inputs["x"]
+    free: list[int | None] = [*range(call.repeats)]
+    if MESSAGES not in (*inputs, *call.results):
+        free += range(x.ndim) if call.operator == "batch" else call.statistics_axes(x.ndim)
+    return [
+        axis if axis is not None and axis in free and length == x.shape[axis] else None
+        for axis, length in zip(call.axes_in_x(name, len(shape), x.ndim), shape, strict=True)
+    ]
+
+
+def in_type(call: Call, inputs: Arrays, name: str, shape: Shape) -> NamedSharding:
+    """A result's sharding over explicit mesh axes, which is part of its type."""
+    if (model := call.rows[name].model or name) in inputs:
+        return inputs[model].sharding
+    of_x = inputs["x"].sharding
+    if call.rows[name].rule == "full":
+        return of_x
+    axes = _separable_axes(call, inputs, name, shape)
+    return of_x.update(spec=PartitionSpec(*(None if a is None else of_x.spec[a] for a in axes)))
+
+
+def partitioned(call: Call, names: Sequence[str], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """The call's results, with what XLA needs to know so as not to gather the arrays."""
+    inputs = dict(zip(names, arrays, strict=True))
+    operands = [*inputs.items(), *call.describe(inputs).items()]
+    axes = {name: _separable_axes(call, inputs, name, array.shape) for name, array in operands}
+
+    def on_devices(split: MeshAxes, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return _on_a_device(call, dict(zip(names, arrays, strict=True)), axes, split)
+
+    def partition(mesh: Any, placed: Any, _: Any) -> Any:
+        split = _mesh_axes(placed[names.index("x")], axes["x"])
+        specs = {name: [split.get(a) for a in own] for name, own in axes.items()}  # type: ignore[arg-type]
+        shardings = {name: NamedSharding(mesh, PartitionSpec(*s)) for name, s in specs.items()}
+        return (
+            mesh,
+            lambda *arrays: on_devices(split, arrays),
+            [shardings[name] for name in call.results],
+            tuple(shardings[name] for name in names),
+        )
+
+    # Axes with one label are split together.
+    labels = [
+        ArrayMapping(*(f"own{i}_{j}" if a is None else f"x{a}" for j, a in enumerate(axes[name])))
+        for i, (name, _) in enumerate(operands)
+    ]
+    rule = SdyShardingRule(tuple(labels[: len(names)]), tuple(labels[len(names) :]))
+    whole = custom_partitioning(lambda *arrays: on_devices({}, arrays))
+    whole.def_partition(partition, sharding_rule=rule)
+    return whole(*arrays)
+
+
+def _mesh_axes(x: jax.ShapeDtypeStruct, separable: Sequence[int | None]) -> MeshAxes:
+    split = {}
+    for axis, entry in zip(separable, x.sharding.spec, strict=True):
+        names = entry if isinstance(entry, tuple) else (entry,)
+        if axis is None or entry is None:
+            continue
+        # XLA pads uneven parts, and the padding would count as data.
+        if x.shape[axis] % math.prod(x.sharding.mesh.shape[name] for name in names) == 0:
+            split[axis] = names
+    return split
+
+
+def _on_a_device(
+    call: Call, inputs: dict[str, jax.Array], axes: dict[str, list[int | None]], split: MeshAxes
+) -> list[jax.Array]:
+    def mesh_axes_beyond(own: Sequence[int | None]) -> tuple[str, ...]:
+        return tuple(name for axis, names in split.items() if axis not in own for name in names)
+
+    # A parameter's gradient is a sum over the devices that share it, and is rounded after that.
+    shared = {
+        name: (model, inputs[model].dtype, devices)
+        for name in call.results
+        if call.rows[name].rule == "parameter"
+        and (model := call.rows[name].model)
+        and (devices := mesh_axes_beyond(axes[name]))
+    }
+    for model, dtype, _ in shared.values():
+        inputs[model] = inputs[model].astype(jnp.promote_types(dtype, jnp.float32))
+    if call.uses_batch_statistics:
+        ranks = mesh_axes_beyond([*range(call.repeats), *call.statistics_axes(inputs["x"].ndim)])
+        inputs = with_messages(call_handler, call, inputs, ranks) if ranks else inputs
+    results = call_handler(call, inputs)
+    for name, (_, dtype, devices) in shared.items():
+        results[name] = jax.lax.psum(results[name], devices).astype(dtype)
+    return [*results.values()]
