@@ -9,10 +9,8 @@ from pynorm._binding._results import (
     Activation,
     Array,
     DType,
-    Gradients,
     Needs,
     Outputs,
-    SkipGradients,
     Stats,
 )
 
@@ -65,7 +63,7 @@ def group_norm_backward(
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
-) -> Gradients | SkipGradients:
+) -> Any:
     """The gradients of `group_norm`, from its arguments and statistics.
 
     dy is multiplied by the activation's slope; the formulas and keywords are then those of
@@ -121,7 +119,7 @@ def instance_norm_backward(
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
-) -> Gradients | SkipGradients:
+) -> Any:
     """The gradients of `instance_norm`: `group_norm_backward` with one group per channel.
 
     >>> x = [[[1.0, 3.0]]]
@@ -182,7 +180,7 @@ def batch_norm_backward(
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
-) -> Gradients | SkipGradients:
+) -> Any:
     """The gradients of `batch_norm`: as `group_norm_backward`, with means over each channel.
 
     With `training=False` the statistics are constants, so dx = dy * weight * rstd.

@@ -9,10 +9,8 @@ from pynorm._binding._results import (
     Activation,
     Array,
     DType,
-    Gradients,
     Needs,
     Outputs,
-    SkipGradients,
     Stats,
 )
 from pynorm.distributed._communicator import Communicator, Link
@@ -75,7 +73,7 @@ def sync_batch_norm_backward(
     needs: Needs = ALL,
     out: Outputs = None,
     accumulate: Accumulate = False,
-) -> Gradients | SkipGradients:
+) -> Any:
     """The gradients of `sync_batch_norm`: as `batch_norm_backward`, with means over all ranks.
 
     dweight = sum(dy * x̂) and dbias = sum(dy) are over this rank's samples alone, so the ranks'

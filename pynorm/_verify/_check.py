@@ -3,12 +3,12 @@
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from pynorm._binding import _libraries
-from pynorm._binding._results import Array
+from pynorm._binding._results import Activation, Array
 from pynorm._verify import _accuracy
 
 _Shapes = dict[str, tuple[int, ...]]
@@ -16,6 +16,7 @@ _Shapes = dict[str, tuple[int, ...]]
 _SHAPE = (3, 12, 37, 41)
 _ALONG: _Shapes = {"weight": (41,), "bias": (41,)}
 _ACROSS: _Shapes = {"weight": (12,), "bias": (12,)}
+_GATED: _Shapes = {"gate": _SHAPE, "weight": (41,)}
 _RUNNING: _Shapes = {"running_mean": (12,), "running_var": (12,)}
 
 # Operator, the shapes of its arrays after x, and its options.
@@ -30,6 +31,19 @@ _CALLS: list[tuple[str, _Shapes, dict[str, Any]]] = [
     ("instance_norm", _ACROSS, {}),
     ("batch_norm", _ACROSS | _RUNNING, {"training": True, "activation": "relu"}),
     ("batch_norm", _ACROSS | _RUNNING, {"training": False}),
+    ("layer_norm", {"weight": (3, 1, 1, 41), "bias": (3, 1, 1, 41)}, {"weight_offset": 1.0}),
+    ("layer_norm", {"weight": _SHAPE, "bias": _SHAPE}, {"dtype": "float16"}),
+    ("rms_norm", {"weight": (37, 41), "bias": (41,)}, {"dtype": "float32"}),
+    ("add_rms_norm", {"residual": _SHAPE, "weight": (41,)}, {"total_dtype": "float32"}),
+    ("gated_rms_norm", _GATED, {"gate_first": True}),
+    ("gated_rms_norm", _GATED, {"activation": "sigmoid"}),
+    ("quantized_layer_norm", {"residual": _SHAPE, **_ALONG}, {"dtype": "int8"}),
+    ("quantized_rms_norm", {"weight": (41,)}, {"dtype": "float8_e4m3fn"}),
+    ("group_norm", {"weight": (3, 12, 1, 1), "bias": (3, 12, 1, 1)}, {"num_groups": 4}),
+    *(
+        ("batch_norm", {"skip": _SHAPE, **_ACROSS}, {"training": True, "activation": activation})
+        for activation in get_args(get_args(Activation)[0])
+    ),
 ]
 
 _Transfer = Callable[[Array], Array]
@@ -59,10 +73,13 @@ def findings(device: str) -> Iterator[tuple[str, dict[str, _accuracy.Finding]]]:
     """For each operator and dtype, the worst finding per result over layouts and means."""
     transfers = _gpu_transfers() if device == "cuda" else ()
     dtypes: list[np.dtype[Any]] = [np.dtype(name) for name in _libraries.DTYPES[:3]]
+    calls = _CALLS
     if importlib.util.find_spec("ml_dtypes"):
         dtypes.append(_libraries.numpy_dtype("bfloat16"))
+    else:
+        calls = [call for call in calls if call[2].get("dtype") != "float8_e4m3fn"]
     rng = np.random.default_rng(0)
-    for operator, shapes, options in _CALLS:
+    for operator, shapes, options in calls:
         for dtype in dtypes:
             worst: dict[str, _accuracy.Finding] = {}
             for order, mean in ((0, 1, 2, 3), 0), ((0, 2, 3, 1), 100):  # channels first and last
@@ -91,6 +108,6 @@ def check(device: str) -> bool:
         error, bound = found[name]
         passed, failed = passed + (error <= bound), failed + (not error <= bound)
         verdict = "ok  " if error <= bound else "MISS"
-        print(f"{verdict} {label:58} {name:12} error {error:.1e}, bound {bound:.1e}")
+        print(f"{verdict} {label:64} {name:12} error {error:.1e}, bound {bound:.1e}")
     print(f"{passed} within their bounds, {failed} not, on {device}")
     return failed == 0

@@ -1,5 +1,8 @@
 """Each mistake gives an error that names its argument, with nothing written."""
 
+import functools
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -85,6 +88,62 @@ FORWARD = [
     ("batch_norm", {"x": X[:1, :, 0], "out": None}, ValueError, "one value per channel"),
 ]
 
+INT8 = np.zeros(X.shape, "i1")
+FLOAT8 = np.ones(3, ml_dtypes.float8_e4m3fn)
+SCALES = np.zeros((2, 4, 1), "f4")
+
+FORWARD += [
+    ("layer_norm", {"weight": np.ones((3, 3))}, ValueError, r"weight .* broadcast against x"),
+    ("layer_norm", {"bias": np.ones((1, 2, 4, 3))}, ValueError, r"bias .* broadcast against x"),
+    ("rms_norm", {"bias": np.ones((2, 1, 4))}, ValueError, r"bias has shape \(2, 1, 4\)"),
+    ("group_norm", {"weight": np.ones((4, 3))}, ValueError, "weight .* axis 2 of x, the positions"),
+    ("instance_norm", {"bias": np.ones((2, 4))}, ValueError, "bias has shape"),
+    ("batch_norm", {"bias": np.ones((2, 4, 1))}, ValueError, "bias .* axis 0 of x, the samples"),
+    ("group_norm", {"weight_offset": np.inf}, ValueError, "weight_offset must be finite"),
+    ("layer_norm", {"weight_offset": None}, TypeError, "weight_offset must be a real number"),
+    ("layer_norm", {"dtype": "float24"}, ValueError, "^dtype must be one of .* got 'float24'"),
+    ("l2_normalize", {"dtype": np.complex64}, ValueError, "^dtype must be one of"),
+    ("batch_norm", {"dtype": ["float32"]}, ValueError, "^dtype must be one of"),
+    ("rms_norm", {"dtype": "int8"}, ValueError, "^dtype must be .* quantized_rms_norm"),
+    ("rms_norm", {"dtype": "float16"}, ValueError, "out .* must have float16, the dtype that was"),
+    ("rms_norm", {"out": INT8}, TypeError, "out has dtype int8"),
+    ("rms_norm", {"weight": FLOAT8}, TypeError, "weight has dtype float8"),
+    ("add_rms_norm", {"total_dtype": "int8"}, ValueError, "total_dtype must be one of"),
+    ("add_layer_norm", {"total_dtype": "float64"}, ValueError, r"out \(total\) has dtype float32"),
+    ("batch_norm", {"skip": X[:1]}, ValueError, r"skip has shape \(1, 4, 3\), but must have"),
+    ("group_norm", {"skip": 1.0}, ValueError, r"skip has shape \(\)"),
+    ("gated_rms_norm", {"gate": X[0]}, ValueError, r"gate has shape \(4, 3\), but must have"),
+    ("gated_rms_norm", {"gate": None}, TypeError, "gate must be an array"),
+    ("gated_rms_norm", {"activation": "relu"}, ValueError, "activation must be one of"),
+    ("gated_rms_norm", {"activation": None}, ValueError, "activation must be one of"),
+    ("gated_rms_norm", {"gate_first": "no"}, TypeError, "gate_first must be True or False"),
+    ("quantized_rms_norm", {"dtype": "float16"}, ValueError, r"dtype must be one of \('int8'"),
+    ("quantized_rms_norm", {"dtype": "float8_e5m2"}, ValueError, "dtype must be one of"),
+    ("quantized_rms_norm", {"dtype": None}, ValueError, "dtype must be one of"),
+    ("quantized_rms_norm", {"block": 2}, ValueError, "block .* divide the 3 values .* got 2"),
+    ("quantized_rms_norm", {"block": 0, "out": None}, ValueError, "block must be positive"),
+    ("quantized_rms_norm", {"block": 1.0}, TypeError, "block must be an int"),
+    ("quantized_rms_norm", {"block": 1}, ValueError, r"out \(scale\) has shape"),
+    ("quantized_rms_norm", {"x": 1.0, "out": None}, ValueError, "out of range for x of shape"),
+    ("quantized_rms_norm", {"scale": 1.0}, ValueError, r"out \(scale\) must be None"),
+    ("quantized_rms_norm", {"residual": X}, ValueError, r"out must be a triple \(y, scale, total"),
+    ("quantized_rms_norm", {"out": (X.copy(), None)}, ValueError, r"out \(y\) has dtype float32"),
+    (
+        "quantized_rms_norm",
+        {"out": (INT8, INT8[..., :1].copy())},
+        ValueError,
+        r"\(scale\) has dtype",
+    ),
+    *(
+        ("quantized_layer_norm", {"out": (INT8, None), **mistake}, ValueError, message)
+        for mistake, message in [
+            ({"scale": ONES}, r"scale has shape \(4,\), but must be one value"),
+            *(({"scale": bad}, "scale must be positive") for bad in (0, -1.0, np.nan, 1e39, 1e-50)),
+            ({"scale": 1.0, "block": 3}, "block cannot go with a given scale"),
+        ]
+    ),
+]
+
 BACKWARD = [
     ({"dy": X[0]}, ValueError, "dy has shape"),
     ({"stats": None}, TypeError, "stats must be the forward call's"),
@@ -118,6 +177,10 @@ def test_forward(operator, mistake, error, message):
     arguments = {"x": X, "out": np.zeros_like(X)}
     if operator.startswith("add_"):
         arguments |= {"residual": X, "out": (np.zeros_like(X), np.zeros_like(X))}
+    elif operator.startswith("quantized_"):
+        arguments |= {"dtype": "int8", "out": (INT8, SCALES)}
+    elif operator == "gated_rms_norm":
+        arguments |= {"gate": X}
     elif operator == "group_norm":
         arguments |= {"num_groups": 2}
     elif operator == "batch_norm":
@@ -130,6 +193,30 @@ def test_backward(mistake, error, message):
     arguments = {"dy": X, "x": X, "stats": STATS, "weight": ONES[:3]}
     arguments["out"] = (np.ones_like(X), None, None)
     assert_refused(pynorm.layer_norm_backward, arguments | mistake, error, message)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"needs": [True] * 3}, "needs must be four bools, for dx, dweight, dbias and dskip"),
+        ({"out": (None,) * 3}, r"out must be four arrays \(dx, dweight, dbias, dskip\)"),
+        ({"accumulate": [True] * 3}, "accumulate must be a bool, or four"),
+        ({"accumulate": True}, r"accumulate needs .*dskip"),
+        ({"out": (None, None, None, np.zeros(X.shape))}, r"dskip\) has dtype float64"),
+        ({"out": (X.copy(), None, None, None), "skip": X[1:]}, "skip has shape"),
+        ({"skip": None}, "out must be a triple"),
+    ],
+)
+def test_backward_with_a_skip(mistake, message):
+    arguments = {"dy": X, "x": X, "stats": STATS, "skip": X, "out": (X.copy(), None, None, None)}
+    assert_refused(pynorm.instance_norm_backward, arguments | mistake, ValueError, message)
+
+
+@pytest.mark.parametrize("name", ["x", "weight", "out"])
+@pytest.mark.parametrize("kind", ["csr_matrix", "coo_array"])
+def test_sparse_arrays(name, kind):
+    arguments = {"x": X[0], name: getattr(pytest.importorskip("scipy.sparse"), kind)(X[0])}
+    assert_refused(pynorm.rms_norm, arguments, TypeError, f"^{name} must be .* got a sparse {kind}")
 
 
 def test_statistics_of_another_operator():
@@ -155,8 +242,17 @@ def test_vjp_takes_only_our_operators():
         pynorm.vjp(np.sum, X)
 
 
-def test_vjp_refuses_to_overwrite_what_it_needs():
-    x = X.copy()
+def test_quantized_forms_have_no_pullback():
+    with pytest.raises(TypeError, match=r"quantized_rms_norm .* has no gradient"):
+        pynorm.vjp(pynorm.quantized_rms_norm, X, dtype="int8")
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"),
+    [(pynorm.rms_norm, "x"), (pynorm.gated_rms_norm, "gate"), (pynorm.instance_norm, "skip")],
+)
+def test_vjp_refuses_to_overwrite_what_it_needs(operator, name):
+    arguments = {"x": X} | dict.fromkeys([name, "out"], X.copy())
     assert_refused(
-        lambda x: pynorm.vjp(pynorm.rms_norm, x, out=x), {"x": x}, ValueError, "overlaps x"
+        functools.partial(pynorm.vjp, operator), arguments, ValueError, f"overlaps {name}"
     )

@@ -5,7 +5,7 @@ Those that need only be within the bounds are in table.py.
 
 import numpy as np
 import pytest
-from support.cases import DTYPES, Case, bits, every_kernel, run, verify
+from support.cases import DTYPES, Case, bits, every_form, every_kernel, run, verify
 
 import pynorm
 
@@ -111,7 +111,7 @@ def test_sums_are_wider_than_bfloat16(backend):
     assert np.all(verify(backend, "layer_norm", arguments, np.ones_like(dy))["dbias"] == 4096)
 
 
-@pytest.mark.parametrize("case", every_kernel((2, 4, 3, 5)), ids=str)
+@pytest.mark.parametrize("case", [*every_kernel((2, 4, 3, 5)), *every_form((2, 4, 3, 5))], ids=str)
 def test_dy_with_no_strides(backend, case):
     operator, arguments, dy, _ = case.build()
     verify(backend, operator, arguments, np.broadcast_to(np.float32(0.5), dy.shape))
@@ -133,14 +133,32 @@ def test_every_width_from_one_element_in(backend, make, dtype):
         verify(backend, *make(width).but(dtype=dtype, layout="one_in").build())
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("add_layer_norm", (), options={"total_dtype": "float32"}).varying(0, 2),
+        Case("gated_rms_norm", (), options={"gate_first": True}),
+        Case("quantized_rms_norm", (), options={"dtype": "float8_e4m3fn"}),
+        Case("instance_norm", (), extras=("skip",), options={"dtype": "float32"}).varying(0, 1),
+    ],
+    ids=str,
+)
+def test_every_width_of_the_fused_forms(backend, case):
+    for width in range(1, 71):
+        verify(backend, *case.but(shape=(2, 2, width), dtype="bfloat16", layout="one_in").build())
+
+
 @pytest.mark.parametrize("shape", [(0, 4, 3, 10), (2, 4, 3, 0), (2, 0, 3, 5)])
-@pytest.mark.parametrize("case", every_kernel(()), ids=str)
+@pytest.mark.parametrize("case", [*every_kernel(()), *every_form(())], ids=str)
 def test_empty_arrays(backend, case, shape):
     operator, arguments, dy, dtotal = case.but(shape=shape).build()
     results = run(backend, operator, arguments, dy, dtotal)
-    assert results["y"].shape == results["dx"].shape == shape
+    for name in results.keys() & {"y", "total", "dx", "dskip", "dgate"}:
+        assert results[name].shape == shape
+    if "scale" in results:
+        np.testing.assert_array_equal(results["scale"], np.full((*shape[:-1], 1), 2.0**-126))
     for name in "weight", "bias":
-        if name in arguments:
+        if name in arguments and "dx" in results:
             np.testing.assert_array_equal(results[f"d{name}"], np.zeros_like(arguments[name]))
     for name in "running_mean", "running_var":
         if name in arguments:
@@ -185,10 +203,10 @@ def test_a_result_past_the_range_of_its_dtype_is_infinite(backend):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
-@pytest.mark.parametrize("case", every_kernel((2, 4, 5, 9)), ids=str)
+@pytest.mark.parametrize("case", [*every_kernel((2, 4, 5, 9)), *every_form((2, 4, 5, 9))], ids=str)
 def test_gradients_of_any_scale(backend, case, scale):
     operator, arguments, dy, _ = case.build()
-    verify(backend, operator, arguments, dy * np.float32(scale))
+    verify(backend, operator, arguments, dy * dy.dtype.type(scale))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -18,6 +18,9 @@ STREAMED = [
     Case("group_norm", (38, 10, 17001), "bfloat16", options={"num_groups": 5}),
     Case("batch_norm", (162, 400, 7, 7)),
     Case("batch_norm", (1050001, 3)),
+    Case("gated_rms_norm", (530, 4001), options={"dtype": "float64"}),
+    Case("quantized_rms_norm", (500, 4001), extras=("residual",), options={"dtype": "int8"}),
+    Case("batch_norm", (110, 400, 7, 7), extras=("skip",), options={"activation": "relu"}),
 ]
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.cases import Case, every_kernel
+from support.cases import ACTIVATIONS, Case, every_form, every_kernel
 
 import pynorm
 from pynorm._ops._vjp import backward_arguments
@@ -18,6 +18,12 @@ CASES = [
     ),
     Case("instance_norm", SHAPE, options={"activation": "relu", "channel_axis": 2}),
     Case("batch_norm", SHAPE, options={"training": False, "activation": "silu"}),
+    *(Case("instance_norm", SHAPE, options={"activation": name}) for name in ACTIVATIONS[2:]),
+    *(
+        case.but(options=dict.fromkeys(case.options.keys() & {"dtype", "total_dtype"}))
+        for case in every_form(SHAPE)
+        if not case.operator.startswith("quantized_")
+    ),
 ]
 
 
@@ -34,8 +40,8 @@ def test_gradients_match_finite_differences(library, case):
     *results, stats = forward(**arguments, return_stats=True)
     options = backward_arguments(arguments) | ({"dtotal": dtotal} if fused else {})
     x = results[1] if fused else arguments["x"]
-    dx, dweight, dbias = getattr(library, f"{operator}_backward")(dy, x, stats, **options)
-    gradients = {"x": dx, "residual": dx, "weight": dweight, "bias": dbias}
+    found = getattr(library, f"{operator}_backward")(dy, x, stats, **options)
+    gradients = {name[1:]: each for name, each in found._asdict().items()} | {"residual": found.dx}
     for name in gradients.keys() & arguments.keys():
         for index, value in np.ndenumerate(arguments[name]):
             losses = []
@@ -62,6 +68,47 @@ def test_forward_formulas_by_hand():
     assert (mean, variance) == (pytest.approx([0.3, 0.7]), pytest.approx([1.7, 4.1]))
 
 
+def test_fused_formulas_by_hand():
+    reference, x = pynorm.reference, np.float32([[[1, 3]], [[5, 11]]])
+    y = reference.layer_norm(x, [[[1, 2]], [[3, 4]]], [[9]], eps=0, weight_offset=1)
+    assert y.tolist() == [[[7, 12]], [[5, 14]]]
+    y = reference.instance_norm(x, [[[2]], [[3]]], skip=x, activation="relu", eps=0)
+    assert y.tolist() == [[[0, 5]], [[2, 14]]]
+    y = reference.instance_norm(x[:1], activation="gelu", eps=0)
+    assert y.ravel() == pytest.approx([-0.1586552539, 0.8413447461])
+    gate = [0, np.log(3)]  # whose sigmoids are 1/2 and 3/4
+    options = {"activation": "sigmoid", "eps": 0}
+    assert reference.gated_rms_norm([1, 7], gate, **options) == pytest.approx([0.1, 1.05])
+    y = reference.gated_rms_norm([6, 28], gate, gate_first=True, **options)
+    assert y == pytest.approx([0.2, 1.4])
+    q, scale = reference.quantized_rms_norm(
+        [1] * 4, [254, 3, -127, 2.5], dtype="int8", block=2, eps=0
+    )
+    assert (q.tolist(), scale.tolist()) == ([127, 2, -127, 2], [2, 1])
+    weight = [500, 17, 19, 2**-10, 1.5 * 2**-9]
+    q, _ = reference.quantized_rms_norm([1] * 5, weight, dtype="float8_e4m3fn", scale=1, eps=0)
+    assert q.tolist() == [448, 16, 20, 0, 2**-8]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "q", "expected"),
+    [
+        ("int8", [4, 100, 127, 0], 0),
+        ("int8", [5, 100, 127, 0], 0),  # a tie
+        ("int8", [4, 101, 127, 0], 0.001),
+        ("int8", [4, 100, 126, 0], 0.001),
+        ("int8", [4, 100, 127, 1], np.inf),
+        ("float8_e4m3fn", [4.5, 96, 448, np.nan], 0),
+        ("float8_e4m3fn", [4.5, 88, 448, np.nan], 0.016),
+        ("float8_e4m3fn", [4.5, 96, np.nan, np.nan], np.inf),
+        ("float8_e4m3fn", [4.5, 96, 448, 0], np.inf),
+    ],
+)
+def test_error_measure_of_quantized_values(dtype, q, expected):
+    error = _accuracy.quantization_error(np.array(q, dtype), 2, np.array([9, 200, 1000, np.nan]))
+    assert error == pytest.approx(expected)
+
+
 @pytest.mark.parametrize(
     ("result", "exact", "expected"),
     [
@@ -82,7 +129,7 @@ def test_error_measure(result, exact, expected):
 
 def test_check_passes(capsys):
     assert _cli.main(["check"]) == 0
-    assert "40 within their bounds, 0 not" in capsys.readouterr().out
+    assert f"{4 * len(_check._CALLS)} within their bounds, 0 not" in capsys.readouterr().out
 
 
 def test_check_fails_on_a_small_miss(capsys, monkeypatch):

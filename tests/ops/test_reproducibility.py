@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support.cases import DTYPES, LAYOUTS, Case, bits, run
 from support.fused_cases import FUSED_REGIME_CASES
@@ -32,3 +33,34 @@ def test_a_row_depends_on_nothing_else(backend, operator, dtype, rows, width):
         assert b"".join(normalized(x[i : i + size]) for i in range(0, rows, size)) == whole
     for layout in "one_in", "cut_rows":
         assert normalized(LAYOUTS[layout](x)) == whole
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("layer_norm", ()).varying(0, 1),
+        Case("add_rms_norm", (), "bfloat16", options={"total_dtype": "float32"}),
+        *(Case("gated_rms_norm", (), options={"gate_first": first}) for first in (False, True)),
+        Case("quantized_layer_norm", (), options={"dtype": "int8"}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(90, 77), (40, 128), (5, 9001)], ids=str)
+def test_a_fused_row_depends_on_nothing_else(backend, case, shape):
+    operator, arguments, _, _ = case.but(shape=shape).build()
+    arguments["x"][::3] += 50
+    arguments["x"][2] *= 1e30
+
+    def normalized(rows, layout="c"):
+        part = {
+            name: backend.upload(LAYOUTS[layout](value[rows] if value.ndim == 2 else value))
+            for name, value in arguments.items()
+            if isinstance(value, np.ndarray)
+        }
+        y = getattr(pynorm, operator)(**arguments | part, return_stats=True)[0]
+        return bits(backend.download(y))
+
+    whole = normalized(slice(None))
+    assert b"".join(normalized(slice(i, i + 1)) for i in range(shape[0])) == whole
+    for layout in "one_in", "cut_rows":
+        assert normalized(slice(None), layout) == whole

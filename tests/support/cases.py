@@ -25,8 +25,8 @@ def _in_order(values, order):
 
 
 def _within(values, shape, index):
-    """The values as a view of a larger array, whose other elements are NaN."""
-    view = np.full(shape, np.nan, values.dtype)[index]
+    """The values as a view of a larger array, whose other elements are NaN if they can be."""
+    view = np.full(shape, -128 if values.dtype == "int8" else np.nan, values.dtype)[index]
     view[...] = values
     return view
 

@@ -36,6 +36,9 @@ def cases_for(shares):
             for case in both
             for values in (1e6, "outlier_first", "outlier_last", "ramp", "pm_1e30", "pm_3e38")
         ),
+        *(case.but(extras=("skip",), options={"activation": "relu"}) for case in both),
+        image.but(dtype="bfloat16", extras=("skip",), options={"dtype": "float32"}).varying(1),
+        image.but(extras=("skip",), options={"activation": "gelu", "training": False}),
         image.but(values="pm_1e-30", options={"eps": 0.0}, **wide),
         image.but(dtype="float16", values="pm_40000", **wide),
         image.but(dtype="float64", values=1e6),
@@ -53,7 +56,8 @@ def run_share(comm, shares, case, **transfers):
     """This rank's results of a forward and a backward call."""
     _, arguments, dy, _ = case.build()
     mine = slice(sum(shares[: comm.rank]), sum(shares[: comm.rank + 1]))
-    arguments |= {"x": arguments["x"][mine], "comm": comm, "key": str(case)}
+    arguments |= {name: arguments[name][mine] for name in arguments.keys() & {"x", "skip"}}
+    arguments |= {"comm": comm, "key": str(case)}
     return _accuracy.run("sync_batch_norm", arguments, dy[mine], None, **transfers)
 
 
@@ -63,7 +67,7 @@ def verify_shares(case, results):
     whole, rounding = {}, {}
     for name in results[0]:
         parts = [each[name] for each in results]
-        if name in ("y", "dx"):
+        if name in ("y", "dx", "dskip"):
             whole[name] = np.concatenate(parts)
         elif name in ("dweight", "dbias"):
             # Each share is rounded by itself, so each has the bound to itself.
@@ -73,6 +77,7 @@ def verify_shares(case, results):
             assert len({part.tobytes() for part in parts}) == 1, f"{name} differs between ranks"
             whole[name] = parts[0]
     assert {"y", "dx", "mean", "rstd", "running_mean", "running_var"} <= whole.keys()
+    assert ("dskip" in whole) == ("skip" in arguments)
     findings = _accuracy.judge("batch_norm", arguments, dy, None, whole)
     for name, (error, bound) in findings.items():
         assert error <= bound * rounding.get(name, 1), f"{name} of {case}"
