@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pynorm._binding._results import Accumulate, Array, Axis, DType, Gradients, Needs, Outputs
+from pynorm._binding._results import Accumulate, Array, Axis, DType, Needs, Outputs
 
 VERSION: str
 CENTRED: frozenset[str]
@@ -75,7 +75,7 @@ def autograd_forward(
     x: Array,
     weight: Array | None,
     bias: Array | None,
-    residual: Array | None,
+    other: Array | None,
     running_mean: Array | None,
     running_var: Array | None,
     return_stats: bool = True,
@@ -88,8 +88,10 @@ def autograd_backward(
     x: Array,
     weight: Array | None,
     bias: Array | None,
+    other: Array | None,
     needs: Needs,
-) -> Gradients: ...
+    copy_dtype: Any,
+) -> tuple[Any, Any, Any, Any]: ...
 def statistics_axes(options: Sequence[Any], ndim: int) -> list[int | None]: ...
 def all_gather(link: object, ranks: int, mine: Array) -> Array: ...
 def shape_of(name: str, array: Array) -> tuple[int, ...]: ...

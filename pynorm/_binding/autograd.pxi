@@ -1,41 +1,55 @@
-# pynorm.torch's way in. `options` is its Norm.
+# pynorm.torch's way in. `options` is its Norm, and `other` a residual, a skip or a gate.
 
 from cpython.tuple cimport PyTuple_GetSlice
 
 
 cdef Norm _for_autograd(object options):
-    kind, eps, axes, memory_format, weight_offset, activation, num_groups, training, momentum = (
-        PyTuple_GetSlice(options, 0, 9)
-    )
-    if PyTuple_GetSlice(options, 10, 13) != (None, None, None):
-        raise ValueError("the binding takes no dtype, total_dtype or gate")
+    (
+        kind, eps, axes, memory_format, weight_offset, activation, num_groups, training, momentum,
+        _, dtype, total_dtype, gate_activation, gate_first,
+    ) = PyTuple_GetSlice(options, 0, len(options))  # a plain tuple unpacks without an iterator
     cdef native.Operator op = <native.Operator>_choice("kind", kind, OPERATORS)
     cdef Norm result = _channel_norm(op, 1, eps, activation)
     _set_axes(&result.norm, axes)
-    result.norm.weight_offset = _real("weight_offset", weight_offset)
     result.norm.eps_mode = native.EpsMode.max
     result.norm.num_groups = _integer("num_groups", num_groups)
     result.norm.training = training
     result.norm.momentum = _real("momentum", momentum)
+    if gate_activation is not None:
+        _set_gate(&result.norm, gate_activation, gate_first)
     result.serves_autograd, result.memory_format = True, memory_format
-    return result
+    return _finished(result, weight_offset, dtype, total_dtype)
 
 
 def autograd_forward(
-    options, x, weight, bias, residual, running_mean, running_var, bint return_stats=True
+    options, x, weight, bias, other, running_mean, running_var, bint return_stats=True
 ):
     cdef Norm norm = _for_autograd(options)
     if options.process_group is not None:
         norm.synchronize(*options.link(backward=False))
-    return norm.forward(x, None, return_stats, weight, bias, residual, running_mean, running_var)
+    role = None if other is None else options.name_of_other()
+    return norm.forward(
+        x, None, return_stats, weight, bias, other if role == "residual" else None, running_mean,
+        running_var, other if role == "skip" else None, other if role == "gate" else None,
+    )
 
 
 def autograd_backward(options, dy, dtotal, stats, x, weight, bias, other, needs, copy_dtype):
+    """dx, dweight, dbias and a fourth, as torch/_kernel.py says."""
     cdef Norm norm = _for_autograd(options)
     if options.process_group is not None:
         norm.synchronize(*options.link(backward=True))
-    dx, dweight, dbias = norm.backward(dy, x, stats, needs[:3], None, False, weight, bias, dtotal)
-    return dx, dweight, dbias, None if copy_dtype is None else dx.to(copy_dtype)
+    if other is None:
+        gradients = norm.backward(
+            dy, x, stats, needs[:3], None, False, weight, bias, dtotal, None, None, False, copy_dtype
+        )
+        return (*gradients, None) if copy_dtype is None else gradients
+    if options.gate_activation is None:
+        return tuple(norm.backward(dy, x, stats, needs, None, False, weight, bias, None, other))
+    dx, dweight, dgate = norm.backward(
+        dy, x, stats, (needs[0], needs[1], needs[3]), None, False, weight, None, None, None, other
+    )
+    return dx, dweight, None, dgate
 
 
 def statistics_axes(options, int ndim):

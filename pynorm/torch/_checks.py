@@ -34,6 +34,10 @@ def as_dtype(name: str, value: Any, choices: Sequence[torch.dtype] = DTYPES) -> 
     return found
 
 
+def optional_dtype(name: str, value: Any) -> torch.dtype | None:
+    return None if value is None else as_dtype(name, value)
+
+
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")

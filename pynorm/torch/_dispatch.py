@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from pynorm.torch import _formula, _kernel, _operators
 from pynorm.torch._autograd import Normalize
 from pynorm.torch._norm import Norm
-from pynorm.torch._route import stays_in_graph
+from pynorm.torch._stepping_aside import stays_in_graph
 from pynorm.torch._tensors import are_plain, expect_memory
 
 # Past the Python half of apply(), which serves only torch.func.

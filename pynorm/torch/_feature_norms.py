@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, contiguous_format, preserve_format
 
-from pynorm._binding._results import Axis
-from pynorm.torch._checks import as_dtype, check_choice, check_tensor
+from pynorm._binding._results import Axis, GateActivation
+from pynorm.torch._checks import check_choice, check_tensor, optional_dtype
 from pynorm.torch._composite import compose
 from pynorm.torch._conventions import default_rms_eps, result_dtype, suggested_format
 from pynorm.torch._dispatch import run
@@ -142,7 +142,7 @@ def gated_rms_norm(
     *,
     axis: Axis | None = None,
     weight_offset: float = 0.0,
-    activation: str = "silu",
+    activation: GateActivation = "silu",
     gate_first: bool = False,
     dtype: Any = None,
 ) -> Tensor:
@@ -225,7 +225,7 @@ def _add_norm(
     total_dtype: Any,
 ) -> tuple[Tensor, Tensor]:
     dtype = result_dtype(f"{kind}_norm", x, dtype)
-    total_dtype = None if total_dtype is None else as_dtype("total_dtype", total_dtype)
+    total_dtype = optional_dtype("total_dtype", total_dtype)
     route = forward_route(x, residual, weight, bias)
     if route and _can_fuse(x, residual) and (axes := _axes(x, normalized_shape, axis)):
         layout = contiguous_format if axis is None else preserve_format

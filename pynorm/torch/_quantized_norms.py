@@ -9,14 +9,16 @@ from torch import Tensor
 
 import pynorm
 from pynorm.torch import _kernel, _operators
-from pynorm.torch._checks import as_dtype, check_operands, check_tensor
+from pynorm.torch._checks import as_dtype, check_operands, check_tensor, optional_dtype
 from pynorm.torch._conventions import default_rms_eps
 from pynorm.torch._feature_norms import added
 from pynorm.torch._formula import affine, widened
 from pynorm.torch._norm import Norm
-from pynorm.torch._route import forward_route, fusion_pays
+from pynorm.torch._route import forward_route
+from pynorm.torch._stepping_aside import fusion_pays
 
 _LIMITS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 def quantized_layer_norm(
@@ -31,7 +33,8 @@ def quantized_layer_norm(
     scale: Tensor | float | None = None,
     block: int | None = None,
     weight_offset: float = 0.0,
-) -> tuple[Tensor, ...]:
+    total_dtype: Any = None,
+) -> tuple[Any, ...]:
     """q and scale, such that q * scale is about `layer_norm(input, ...)` over the last axis.
 
     As `pynorm.quantized_layer_norm`: with a residual the total comes third. It has no gradient.
@@ -39,9 +42,11 @@ def quantized_layer_norm(
     >>> import torch
     >>> from pynorm.torch.functional import quantized_layer_norm
     >>> quantized_layer_norm(torch.tensor([1.0, 3.0]), [2], eps=0, dtype=torch.int8, scale=0.25)
-    (tensor([-4,  4], dtype=torch.int8), tensor([0.2500]))
+    (tensor([-4,  4], dtype=torch.int8), 0.25)
     """
-    norm = Norm("layer", eps, (-1,), weight_offset=weight_offset, dtype=dtype)
+    norm = Norm(
+        "layer", eps, (-1,), weight_offset=weight_offset, dtype=dtype, total_dtype=total_dtype
+    )
     return _quantized(norm, input, normalized_shape, weight, bias, residual, scale, block)
 
 
@@ -51,12 +56,14 @@ def quantized_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    bias: Tensor | None = None,
     dtype: Any,
     residual: Tensor | None = None,
     scale: Tensor | float | None = None,
     block: int | None = None,
     weight_offset: float = 0.0,
-) -> tuple[Tensor, ...]:
+    total_dtype: Any = None,
+) -> tuple[Any, ...]:
     """As `quantized_layer_norm`, for `rms_norm`.
 
     >>> import torch
@@ -65,8 +72,10 @@ def quantized_rms_norm(
     (tensor([ 18, 127], dtype=torch.int8), tensor([0.0110]))
     """
     eps = default_rms_eps(input) if eps is None else eps
-    norm = Norm("rms", eps, (-1,), weight_offset=weight_offset, dtype=dtype)
-    return _quantized(norm, input, normalized_shape, weight, None, residual, scale, block)
+    norm = Norm(
+        "rms", eps, (-1,), weight_offset=weight_offset, dtype=dtype, total_dtype=total_dtype
+    )
+    return _quantized(norm, input, normalized_shape, weight, bias, residual, scale, block)
 
 
 def _quantized(
@@ -76,9 +85,9 @@ def _quantized(
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
-    scale: Tensor | float | None,
+    given_scale: Tensor | float | None,
     block: int | None,
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
     check_tensor("input", x)
     if x.dim() == 0 or tuple(normalized_shape) != (x.shape[-1],):
         raise ValueError(
@@ -86,40 +95,46 @@ def _quantized(
             f"{tuple(normalized_shape)} for an input of shape {tuple(x.shape)}"
         )
     dtype = as_dtype("dtype", norm.dtype, tuple(_LIMITS))
-    if isinstance(scale, (int, float)):
-        scale = x.new_full([1], scale, dtype=torch.float32)
+    total_dtype = optional_dtype("total_dtype", norm.total_dtype)
+    scale = _checked_scale(x, given_scale, block)
     tensors = {"input": x, "weight": weight, "bias": bias, "residual": residual, "scale": scale}
     for name, each in tensors.items():
         if isinstance(each, Tensor) and each.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name} requires grad, but there is none; use torch.no_grad()")
+            raise ValueError(
+                f"{name} requires grad, but a quantized norm has no gradient; use torch.no_grad()"
+            )
 
-    arguments = (x, weight, bias, residual, scale, block, *norm[:2], norm.weight_offset, dtype)
+    options = (block, norm.kind, norm.eps, norm.weight_offset, dtype, total_dtype)
     route = forward_route(x, weight, bias, residual, scale)
     if route is _kernel:
-        return _on_kernels(*arguments)
-    check_operands(norm, x, weight, bias, residual)
-    _check_scaling(x, scale, block)
-    if route is _operators and fusion_pays(x) and _operators.accepts(norm, x, weight, bias):
-        q, scales, total = _operator(*arguments)
+        q, scales, total = _on_kernels(x, weight, bias, residual, scale, *options)
+    elif route and fusion_pays(x) and _operators.accepts(norm, x, weight, bias, residual):
+        q, scales, total = _operator(x, weight, bias, residual, scale, *options)
     else:
-        total = None if residual is None else added(x, residual)
-        wide = widened(x if total is None else total)
-        function = F.layer_norm if norm.kind == "layer" else F.rms_norm
-        y = affine(norm, function(wide, [x.shape[-1]], eps=norm.eps), weight, bias)
-        q, scales = _quantize(y, dtype, scale, block)
-    scales = scales if scale is None else scale
-    return (q, scales) if total is None else (q, scales, total)
+        check_operands(norm, x, weight, bias, residual)
+        total = None if residual is None else added(x, residual, total_dtype)
+        function: Any = F.layer_norm if norm.kind == "layer" else F.rms_norm
+        standard = function(widened(x if total is None else total), [x.shape[-1]], eps=norm.eps)
+        q, scales = _quantize(affine(norm, standard, weight, bias), dtype, scale, block)
+    results = (q, scales if given_scale is None else given_scale)
+    return results if total is None else (*results, total)
 
 
-def _check_scaling(x: Tensor, scale: Tensor | None, block: int | None) -> None:
-    if scale is not None:
-        check_tensor("scale", scale)
-        if scale.numel() != 1:
-            raise ValueError(f"scale must be one value, got the shape {tuple(scale.shape)}")
-        if block is not None:
-            raise ValueError("block cannot be given with scale, which serves every value")
+def _checked_scale(x: Tensor, scale: Tensor | float | None, block: int | None) -> Tensor | None:
     if block is not None and (block <= 0 or x.shape[-1] % block != 0):
         raise ValueError(f"block must divide the row's {x.shape[-1]} values, got {block}")
+    if scale is None:
+        return None
+    if block is not None:
+        raise ValueError("block cannot be given with scale, which serves every value")
+    if isinstance(scale, (int, float)):
+        if not 0 < scale <= _FLOAT32.max:
+            raise ValueError(f"scale must be positive and finite in float32, got {scale}")
+        return x.new_full([1], scale, dtype=torch.float32)
+    check_tensor("scale", scale)
+    if scale.numel() != 1:
+        raise ValueError(f"scale must be one value, got the shape {tuple(scale.shape)}")
+    return scale
 
 
 def _quantize(
@@ -128,7 +143,7 @@ def _quantize(
     limit = _LIMITS[dtype]
     blocks = y.unsqueeze(-2) if block is None else y.unflatten(-1, (y.shape[-1] // block, block))
     if scale is None:
-        scale = (blocks.abs().amax(-1).float() / limit).clamp_min(torch.finfo(torch.float32).tiny)
+        scale = (blocks.abs().amax(-1).float() / limit).clamp_min(_FLOAT32.tiny)
         q = blocks / scale.unsqueeze(-1)
     else:
         q = blocks / scale.reshape(())
@@ -137,34 +152,45 @@ def _quantize(
 
 
 def _on_kernels(*arguments: Any) -> Any:
-    x, weight, bias, residual, scale, block, kind, eps, weight_offset, dtype = arguments
-    keywords = {"residual": residual, "scale": scale, "block": block, "eps": eps}
-    keywords |= {"weight_offset": weight_offset, "dtype": dtype}
-    if kind == "layer":
-        return pynorm.quantized_layer_norm(x, weight, bias, **keywords)
-    return pynorm.quantized_rms_norm(x, weight, **keywords)
-
-
-def _results(*arguments: Any) -> Any:
     """q, the scales and total, or None. An operator may not return the scale that it was given."""
-    q, scales, *total = _on_kernels(*arguments)
-    return q, scales.contiguous() if arguments[4] is None else None, total[0] if total else None
+    x, weight, bias, residual, scale, block, kind, eps, weight_offset, dtype, total_dtype = (
+        arguments
+    )
+    function: Any = pynorm.quantized_layer_norm if kind == "layer" else pynorm.quantized_rms_norm
+    q, scales, *total = function(
+        x,
+        weight,
+        bias=bias,
+        dtype=dtype,
+        residual=residual,
+        scale=scale,
+        block=block,
+        eps=eps,
+        weight_offset=weight_offset,
+        total_dtype=total_dtype,
+    )
+    return (
+        q.contiguous(),
+        scales.contiguous() if scale is None else None,
+        total[0] if total else None,
+    )
 
 
 def _result_shapes(*arguments: Any) -> Any:
-    x, _, _, residual, scale, block, *_, dtype = arguments
+    x, _, _, residual, scale, block, *_, dtype, total_dtype = arguments
     shape = (*x.shape[:-1], 1 if block is None else x.shape[-1] // block)
     return (
-        torch.empty_like(x, dtype=dtype),
+        x.new_empty(x.shape, dtype=dtype),
         x.new_empty(shape, dtype=torch.float32) if scale is None else None,
-        None if residual is None else torch.empty_like(x),
+        None if residual is None else torch.empty_like(x, dtype=total_dtype),
     )
 
 
 _operator = _operators.register(
     "pynorm::quantized_norm",
     "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? scale, SymInt? block, "
-    "str kind, float eps, float weight_offset, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
-    _results,
+    "str kind, float eps, float weight_offset, ScalarType dtype, ScalarType? total_dtype) "
+    "-> (Tensor, Tensor, Tensor)",
+    _on_kernels,
     _result_shapes,
 )

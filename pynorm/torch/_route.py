@@ -20,11 +20,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from pynorm.torch import _formula, _kernel, _operators
-from pynorm.torch._norm import CHANNEL_KINDS, Norm
 from pynorm.torch._tensors import DTYPES, PLAIN_TYPES, are_plain, has_cuda_kernels
-
-# With fewer values, calling a registered operator costs more than its kernel can save.
-_LEAST_FOR_AN_OPERATOR = 1 << 17
 
 
 def forward_route(x: Tensor, *others: Tensor | None) -> ModuleType | None:
@@ -51,47 +47,6 @@ def forward_route(x: Tensor, *others: Tensor | None) -> ModuleType | None:
     # Checkpointing runs a layer twice, perhaps only once under the mode, and takes what one run
     # saved for the other's. So there a mode must not change whose layer it is.
     return _operators if _hooks_saved_tensors() and not _is_recorded() else None
-
-
-def stays_in_graph(
-    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None
-) -> bool:
-    """Whether a call that Dynamo traces gives our operator, and not PyTorch's own operations.
-
-    Inductor fuses those with their neighbours, and nothing across an operator. So ours is used
-    only where PyTorch's will not do, or where it wins even if that parts it from its neighbours.
-    """
-    if norm.process_group is not None or x.numel() == 0:  # PyTorch's gives NaN for an empty batch
-        return True
-    if not norm.training:  # frozen statistics make a norm pointwise
-        return False
-    if _has_strided_statistics(norm, x):
-        return not _is_small(x)
-    is_modulated = any(
-        each is not None and norm.broadcasts(each) and each.dim() == x.dim()
-        for each in (weight, bias)
-    )
-    return (other is not None or norm.activation is not None or is_modulated) and fusion_pays(x)
-
-
-def fusion_pays(x: Tensor) -> bool:
-    """Whether a fused form beats Inductor's fusion. On a GPU that runs at about a copy's speed."""
-    return x.is_cpu and not _is_small(x)
-
-
-def _is_small(x: Tensor) -> bool:
-    """A dynamic size counts as large, since asking for it would compile a second graph."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(x.numel() < _LEAST_FOR_AN_OPERATOR)
-
-
-def _has_strided_statistics(norm: Norm, x: Tensor) -> bool:
-    """Channels-last group norm, or a feature norm over an outer axis. Inductor is slow at both."""
-    if norm.kind in CHANNEL_KINDS:
-        return norm.kind == "group" and norm.memory_format is not torch.contiguous_format
-    keeps_layout = norm.memory_format is torch.preserve_format
-    return keeps_layout and all(x.stride(axis) != 1 for axis in norm.axes)
 
 
 def backward_route(dy: Tensor, dtotal: Tensor | None) -> ModuleType:

@@ -60,6 +60,19 @@ def _mixed(y, total):
     return y + total.sin()
 
 
+def _per_sample(x, parameter):
+    """Of shape (N, 1, 1, 6), and cut from a wider array."""
+    return (x[:, :1, :1].repeat(1, 1, 1, 2).sin() + parameter.repeat(2))[..., 3:9]
+
+
+def _per_sample_and_channel(x, parameter):
+    return x[..., :1, :1].sin() + parameter[:, None, None]
+
+
+def _gate(x):
+    return torch.cat([x, x.flip(0)], -1)[..., 6:]
+
+
 CALLS = {
     "layer": _alike(lambda f, x, w, b: f.layer_norm(x, [6], w, b)),
     "rms": _alike(lambda f, x, w, b: f.rms_norm(x, [6], w, 1e-6)),
@@ -99,6 +112,47 @@ CALLS = {
         lambda x, w, b: F.relu(F.batch_norm(x, None, None, w, b, True)),
     ),
 }
+FUSED_CALLS = {
+    "layer, modulated": Call(
+        lambda x, w, b: ours.layer_norm(
+            x, [6], _per_sample(x, w), _per_sample(x, b), weight_offset=1
+        ),
+        lambda x, w, b: F.layer_norm(x, [6]) * (1 + _per_sample(x, w)) + _per_sample(x, b),
+    ),
+    "rms, weight per token, bias": Call(
+        lambda x, w, b: ours.rms_norm(x, [6], x.cos() * w, bias=b),
+        lambda x, w, b: F.rms_norm(x, [6]) * (x.cos() * w) + b,
+    ),
+    "rms, gate after": Call(
+        lambda x, w, b: ours.gated_rms_norm(x, _gate(x), [6], w),
+        lambda x, w, b: F.rms_norm(x, [6], w) * F.silu(_gate(x)),
+    ),
+    "rms, gate first": Call(
+        lambda x, w, b: ours.gated_rms_norm(
+            x, _gate(x), [6], w, activation="sigmoid", gate_first=True
+        ),
+        lambda x, w, b: F.rms_norm(x * _gate(x).sigmoid(), [6], w),
+    ),
+    "group, modulated, skip, gelu": Call(
+        lambda x, w, b: ours.group_norm(
+            x, 2, _per_sample_and_channel(x, w), b, weight_offset=1, skip=x.cos(), activation="gelu"
+        ),
+        lambda x, w, b: F.gelu(
+            F.group_norm(x, 2) * (1 + _per_sample_and_channel(x, w)) + b[:, None, None] + x.cos()
+        ),
+    ),
+    "instance, frozen, skip": Call(
+        lambda x, w, b: ours.instance_norm(
+            x, *_running(x), w, b, False, weight_offset=1, skip=x.cos()
+        ),
+        lambda x, w, b: F.instance_norm(x, *_running(x), w + 1, b, False) + x.cos(),
+    ),
+    "batch, skip, relu": Call(
+        lambda x, w, b: ours.batch_norm(x, None, None, w, b, True, skip=x.cos(), activation="relu"),
+        lambda x, w, b: F.relu(F.batch_norm(x, None, None, w, b, True) + x.cos()),
+    ),
+}
+CALLS |= FUSED_CALLS
 
 
 def cotangent(y):

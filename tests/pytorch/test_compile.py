@@ -70,6 +70,28 @@ def test_opcheck(norm):
     torch.library.opcheck(backward_operator, (y, total, stats, *saved, None, needs, None, *norm))
 
 
+FUSED_NORMS = {
+    "residual": Norm("layer", 1e-5, [-1], dtype=torch.float16, total_dtype=torch.float64),
+    "gate": Norm("rms", 1e-5, [-1], gate_activation="silu", dtype=torch.float64),
+    "skip": Norm("group", 1e-5, [1], activation="gelu", num_groups=2),
+}
+
+
+@pytest.mark.parametrize("name", FUSED_NORMS)
+def test_opcheck_with_strided_operands_of_other_dtypes(name):
+    norm, x = FUSED_NORMS[name], torch.randn(4, 5, 6, 6).transpose(1, 2)
+    weight = torch.randn(4, 12, 1, 1)[:, :6] if name == "skip" else torch.randn(4, 1, 1, 9)[..., 3:]
+    other = torch.randn(4, 6, 5, 12, dtype=torch.float64)[..., 6:]
+    arguments = (x, weight, None, other, None, None, False, *norm)
+    torch.library.opcheck(norm_operator, arguments, test_utils="test_faketensor")
+
+    y, total, stats, _ = norm_operator(*arguments)
+    saved = (x, weight, None, other) if total is None else (total, weight, None, None)
+    wanted = [True, True, False, total is None], None if total is None else x.dtype
+    arguments = (y, total, stats, *saved, *wanted, *norm)
+    torch.library.opcheck(backward_operator, arguments, test_utils="test_faketensor")
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_functions_compile_whole_onto_the_kernels(call):
     arguments = call.arguments()
@@ -120,6 +142,23 @@ def test_inductor_trains_and_evaluates():
         assert_same_step(function, model, theirs, x)
     with torch.no_grad():
         assert_close(function.eval()(x), theirs.eval()(x))
+
+
+def test_a_float32_stream_and_modulation_compile_for_dynamic_shapes():
+    def block(x, stream, modulation):
+        scale, shift = modulation.chunk(2, -1)
+        keywords = {"weight_offset": 1.0, "total_dtype": torch.float32}
+        y, total = ours.add_layer_norm(x, stream, [8], scale, shift, **keywords)
+        return y + total
+
+    function, graphs = compiled(block, dynamic=True)
+    for batch, tokens in (2, 3), (4, 5):
+        x, stream = torch.randn(2, batch, tokens, 8)
+        arguments = [x.bfloat16(), stream.clone(), torch.randn(batch, 1, 16)]
+        arguments = [each.requires_grad_() for each in arguments]
+        assert_close(*(value_and_gradients(f, arguments) for f in (function, block)))
+    assert_all_on_kernels(graphs)
+    assert len(graphs) == 2
 
 
 def test_checkpointing_inside_a_graph_updates_the_statistics_once():

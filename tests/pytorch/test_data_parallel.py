@@ -18,6 +18,7 @@ from .training_rank import (
     absent_gradient_step,
     layer_step,
     single_layer,
+    skip_step,
     small_resnet,
     train,
 )
@@ -66,6 +67,11 @@ def check_shares(ranks):
             )
 
 
+def check_skip(ranks):
+    for way in WAYS:
+        check_step(ranks, ("skip", way), skip_step(single_layer(), slice(None), way))
+
+
 def check_ranks_on_different_routes(ranks):
     for way in LONE_WAYS:
         check_step(ranks, ("lone", way), layer_step(single_layer(), 4, slice(None), "kernels"))
@@ -97,6 +103,7 @@ def test_two_ranks_track_one_process(tmp_path, device):
     ranks = run_ranks(tmp_path, device)
     check_resnet(ranks)
     check_shares(ranks)
+    check_skip(ranks)
     check_ranks_on_different_routes(ranks)
     check_only_exchanges_stay_out_of_cuda_graphs(ranks[0])
     check_no_meeting(ranks)

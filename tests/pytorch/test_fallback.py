@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pynorm.torch
 from pynorm.torch import functional as ours
 
-from .support import CALLS, value_and_gradients
+from .support import CALLS, FUSED_CALLS, value_and_gradients
 
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 # torch.func refuses to update running statistics that a function has captured.
@@ -168,6 +168,15 @@ def test_traces_hold_pytorchs_operators(trace, either_grad_mode):
     assert "pynorm.norm" not in traced.code
     other = torch.randn_like(X)
     assert_close(traced(other), model(other))
+
+
+@pytest.mark.parametrize("call", FUSED_CALLS.values(), ids=FUSED_CALLS)
+def test_fused_forms_export_as_pytorchs_operators(call):
+    model = type("Model", (torch.nn.Module,), {"forward": staticmethod(call.ours)})()
+    traced = torch.export.export(model, tuple(call.arguments(grad=False))).module()
+    assert "pynorm.norm" not in traced.code
+    arguments = call.arguments()
+    assert_close(*(value_and_gradients(f, arguments) for f in (traced, call.theirs)))
 
 
 def test_a_dispatch_mode_sees_both_passes():

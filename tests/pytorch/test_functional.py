@@ -10,7 +10,15 @@ from torch.utils.checkpoint import checkpoint
 
 from pynorm.torch import functional as ours
 
-from .support import CALLS, assert_near, on_kernels, operators_run, unaligned, value_and_gradients
+from .support import (
+    CALLS,
+    FUSED_CALLS,
+    assert_near,
+    on_kernels,
+    operators_run,
+    unaligned,
+    value_and_gradients,
+)
 
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 LAYOUTS = {
@@ -57,7 +65,7 @@ def test_values_and_gradients_come_from_the_kernels(call, layout):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CALLS if "axis" not in name and "add" not in name]
+    "name", [name for name in CALLS if not ("axis" in name or "add" in name or name in FUSED_CALLS)]
 )
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("grad", [False, True])

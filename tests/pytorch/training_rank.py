@@ -90,6 +90,24 @@ def layer_step(layer, total, rows, way, device="cpu"):
     return [y.detach(), dx], shares, list(layer.buffers())
 
 
+def skip_step(layer, rows, way, device="cpu"):
+    """As `layer_step`, at the end of a residual block. The layer has no activation yet."""
+    x, skip = torch.arange(24.0, dtype=torch.float64).square().sin().view(2, 4, 3)[:, rows]
+    x, skip = (each.clone().to(device).requires_grad_() for each in (x, skip))
+    if isinstance(layer, pynorm.torch.SyncBatchNorm):
+        layer.activation = "silu"
+        y = forward(functools.partial(layer, skip=skip), x, way)
+    else:
+        y = nn.functional.silu(layer(x) + skip)
+    loss = y.sin().sum()
+    if way == "second derivative":
+        loss = sum(
+            g.square().sum() for g in torch.autograd.grad(loss, [x, skip], create_graph=True)
+        )
+    dx, dskip, *shares = torch.autograd.grad(loss, [x, skip, *layer.parameters()])
+    return [y.detach(), dx, dskip], shares, list(layer.buffers())
+
+
 def synchronized(model, device, **options):
     return pynorm.torch.convert(model.to(device), sync_batch_norm=True, **options)
 
@@ -141,6 +159,10 @@ def work(rank, device):
         for way in WAYS:
             layer = synchronized(single_layer(), device)
             results[name, way] = layer_step(layer, sum(shares), rows, way, device)
+
+    for way in WAYS:
+        layer, rows = synchronized(single_layer(), device), slice(1) if rank == 0 else slice(1, 4)
+        results["skip", way] = skip_step(layer, rows, way, device)
 
     for way in LONE_WAYS:
         layer, rows = synchronized(single_layer(), device), slice(1) if rank == 0 else slice(1, 4)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pynorm._binding._results import Axis
+from pynorm._binding._results import Axis, GateActivation
 from pynorm.torch._checks import check_choice
 from pynorm.torch._feature_norms import (
     add_layer_norm,
@@ -141,7 +141,7 @@ class GatedRMSNorm(Layer, nn.RMSNorm):
 
     _options = ("axis", "weight_offset", "activation", "gate_first", "output_dtype")
     axis: Axis | None = None
-    activation = "silu"
+    activation: GateActivation = "silu"
     gate_first = False
 
     def __init__(
@@ -154,7 +154,7 @@ class GatedRMSNorm(Layer, nn.RMSNorm):
         *,
         axis: Axis | None = None,
         weight_offset: float = 0.0,
-        activation: str = activation,
+        activation: GateActivation = "silu",
         gate_first: bool = False,
         output_dtype: Any = None,
     ) -> None:

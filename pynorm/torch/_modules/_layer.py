@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pynorm.torch._checks import as_dtype
+from pynorm.torch._checks import optional_dtype
 
 
 class Layer(nn.Module):
@@ -18,8 +18,7 @@ class Layer(nn.Module):
     def _set_options(self, **options: Any) -> None:
         """Once PyTorch's constructor has run."""
         for name, value in options.items():
-            is_dtype = name.endswith("dtype") and value is not None
-            setattr(self, name, as_dtype(name, value) if is_dtype else value)
+            setattr(self, name, optional_dtype(name, value) if name.endswith("dtype") else value)
         if self.weight_offset:
             self.reset_parameters()
 
