@@ -1,30 +1,28 @@
-# The linters of scripts/lint, from .venv, on the files of a commit. See CONTRIBUTING.md.
+# Each part of scripts/lint runs when a commit touches a file of its kind.
 repos:
   - repo: local
     hooks:
-      - id: ruff-check
-        name: ruff check
-        entry: .venv/bin/ruff check --fix
-        language: system
-        types_or: [python, pyi]
-      - id: ruff-format
-        name: ruff format
-        entry: .venv/bin/ruff format
-        language: system
+      - id: ruff
+        name: ruff
+        entry: scripts/lint python
+        language: script
         types_or: [python, pyi, markdown]
+        pass_filenames: false
       - id: mypy
         name: mypy
-        entry: .venv/bin/mypy
-        language: system
+        entry: scripts/lint types
+        language: script
         files: ^(pynorm/.*\.pyi?|tests/packaging/typed_calls\.py)$
         pass_filenames: false
       - id: cython-lint
         name: cython-lint
-        entry: .venv/bin/cython-lint
-        language: system
+        entry: scripts/lint cython
+        language: script
         files: \.(pyx|pxd|pxi)$
+        pass_filenames: false
       - id: clang-format
         name: clang-format
-        entry: .venv/bin/clang-format -i
-        language: system
+        entry: scripts/lint cpp
+        language: script
         files: \.(h|cpp|cu|cuh)$
+        pass_filenames: false
