@@ -13,6 +13,7 @@ cnp.import_array()
 
 # One module, so that the C compiler sees all of a call. Each part needs only those above it.
 include "options.pxi"
+include "memory.pxi"
 include "numpy.pxi"
 include "dlpack.pxi"
 include "site.pxi"

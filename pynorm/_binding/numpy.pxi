@@ -1,10 +1,9 @@
 # NumPy arrays, through its C API: that costs tens of nanoseconds an array where the buffer
-# protocol costs hundreds, and it takes bfloat16 and any number of axes.
+# protocol costs hundreds, and it takes bfloat16 and any number of axes. Needs memory.pxi.
 
 cimport numpy as cnp
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport uintptr_t
 
 from pynorm._binding cimport native
 
@@ -18,6 +17,9 @@ cdef extern from "numpy/arrayobject.h":
         PyTypeObject* subtype, cnp.dtype descr, int ndim, const cnp.npy_intp* shape,
         const cnp.npy_intp* strides, void* data, int flags, void* parent
     )
+
+cdef enum:
+    LARGE_RESULT = 32768  # the bytes from which aligned, reused memory is worth a second object
 
 cdef int _bfloat16_number = -1  # known once an array of it has been seen
 cdef list _numpy_dtypes = [None] * len(DTYPES)  # likewise
@@ -108,15 +110,11 @@ cdef cnp.ndarray _new_numpy(native.Array* view):
         _numpy_dtypes[<int>view.dtype] = numpy_dtype(DTYPES[<int>view.dtype])
     cdef cnp.dtype descr = _numpy_dtypes[<int>view.dtype]
 
-    # NumPy aligns to 16 bytes. Starting on a cache line is worth a second object when large.
-    cdef cnp.npy_intp padded = native.element_count(view[0]) * size + 63
-    cdef cnp.ndarray result, memory = None
-    view.data = NULL
-    if padded >= 32768:
-        memory = cnp.PyArray_EMPTY(1, &padded, cnp.NPY_UINT8, 0)
-        view.data = <void*>((<uintptr_t>cnp.PyArray_DATA(memory) + 63) & ~<uintptr_t>63)
+    cdef cnp.npy_intp nbytes = native.element_count(view[0]) * size
+    cdef _ResultMemory memory = _ResultMemory.of(nbytes) if nbytes >= LARGE_RESULT else None
+    view.data = NULL if memory is None else memory.start
     Py_INCREF(descr)
-    result = PyArray_NewFromDescr(
+    cdef cnp.ndarray result = PyArray_NewFromDescr(
         <PyTypeObject*>cnp.ndarray, descr, view.ndim, shape, strides, view.data,
         0 if memory is None else cnp.NPY_ARRAY_WRITEABLE, NULL
     )
