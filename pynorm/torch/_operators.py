@@ -15,7 +15,7 @@ from pynorm import _core
 from pynorm.torch import _formula, _kernel
 from pynorm.torch._checks import fits
 from pynorm.torch._norm import Norm
-from pynorm.torch._tensors import DTYPES, has_cuda_kernels
+from pynorm.torch._tensors import DTYPES, has_kernels
 
 _UNTOUCHED = -1.0  # no variance is, so it shows that the batch was empty
 _NORM = (
@@ -52,7 +52,7 @@ def accepts(
     if running and norm.training and norm.process_group is None and x.numel() == x.shape[1]:
         return False
     return (
-        (x.is_cpu or (x.is_cuda and has_cuda_kernels()))
+        has_kernels(x.device)
         and norm.eps >= 0
         and norm.activation in (None, *_formula.ACTIVATIONS)
         and (norm.gate_activation is None or bias is None)

@@ -20,21 +20,26 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from pynorm.torch import _formula, _kernel, _operators
-from pynorm.torch._tensors import DTYPES, PLAIN_TYPES, are_plain, has_cuda_kernels
+from pynorm.torch._tensors import (
+    DTYPES,
+    PLAIN_TYPES,
+    are_plain,
+    constant_in_graphs,
+    has_cuda_kernels,
+    has_kernels,
+)
 
 
 def forward_route(x: Tensor, *others: Tensor | None) -> ModuleType | None:
     """None for a call that is PyTorch's. Until this is known, x may not even have a shape."""
     if type(x) not in PLAIN_TYPES or x.is_nested:
         return None
-    if not (x.is_cpu or (x.is_cuda and has_cuda_kernels())):
-        return None
     for other in others:
         if other is not None and type(other) not in PLAIN_TYPES:
             return None
-    if _is_undisturbed():
-        return _kernel  # which refuses other dtypes and layouts itself
-    if _is_transformed() or x.layout is not strided:
+    if _is_undisturbed():  # the kernels refuse other dtypes and layouts themselves
+        return _kernel if x.is_cpu or (x.is_cuda and has_cuda_kernels()) else None
+    if _is_transformed() or x.layout is not strided or not has_kernels(x.device):
         return None
     if any(each is not None and each.dtype not in DTYPES for each in (x, *others)):
         return None
@@ -80,7 +85,12 @@ def _is_undisturbed() -> bool:
 
 def _is_transformed() -> bool:
     """Whether torch.func or forward-mode derivatives are active; kernels would give them zeros."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _is_under_functorch() or forward_ad._current_level >= 0
+
+
+@constant_in_graphs  # or the call would stay in the graph, and keep it out of the compiler's cache
+def _is_under_functorch() -> bool:
+    return _are_functorch_transforms_active()
 
 
 def _is_watched() -> bool:

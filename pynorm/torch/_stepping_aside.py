@@ -33,14 +33,14 @@ def stays_in_graph(
 
 def fusion_pays(x: Tensor) -> bool:
     """Whether a fused form beats Inductor's fusion. On a GPU that runs at about a copy's speed."""
-    return x.is_cpu and _is_large(x)
+    return not x.is_cuda and _is_large(x)
 
 
 def _is_large(x: Tensor) -> bool:
     """Whatever its dynamic sizes turn out to be, since asking for them would add a graph."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return statically_known_true(x.numel() >= (_LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU))
+    return statically_known_true(x.numel() >= (_LEAST_ON_A_GPU if x.is_cuda else _LEAST_ON_A_CPU))
 
 
 def _has_strided_statistics(norm: Norm, x: Tensor) -> bool:

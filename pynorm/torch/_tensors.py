@@ -1,6 +1,7 @@
 """Which tensors the kernels can read."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -40,9 +41,17 @@ def _cuda_available() -> bool:
     return torch.version.hip is None and _device.cuda_available()
 
 
+def constant_in_graphs(function: Callable[[], bool]) -> Callable[[], bool]:
+    """torch.compiler.assume_constant_result, less the seconds it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_in_graphs
 def has_cuda_kernels() -> bool:
     return _cuda_available()
 
 
-# What torch.compiler.assume_constant_result does, less the seconds it takes to import the compiler.
-has_cuda_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def has_kernels(device: torch.device) -> bool:
+    """Slower than asking a tensor `is_cpu`, which would leave a node in a graph."""
+    return device.type == "cpu" or (device.type == "cuda" and has_cuda_kernels())
