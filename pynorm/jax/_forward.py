@@ -44,6 +44,8 @@ def forward(
         _check(call, {**inputs, MESSAGES: None})
         return _synchronized(call, axis_name, inputs)
     _check(call, inputs)
+    if "residual" in inputs:  # it shares x's gradient, whose type has the explicit sharding
+        inputs["residual"] = _sharded_like(inputs["residual"], inputs["x"])
     return run(call, inputs)
 
 
@@ -52,6 +54,15 @@ def _check(call: Call, inputs: Arrays) -> None:
     for name, result in call.describe(inputs).items():
         if result.dtype != jax.dtypes.canonicalize_dtype(result.dtype):
             raise ValueError(f"{name} would be {result.dtype}, which needs jax_enable_x64")
+
+
+def _sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
+    own, wanted = (jax.typeof(each).sharding for each in (array, model))
+    if own.spec == wanted.spec:
+        return array
+    return jax.sharding.reshard(
+        array, (own if wanted.mesh.empty else wanted).update(spec=wanted.spec)
+    )
 
 
 def _synchronized(call: Call, axis_name: Hashable, inputs: Arrays) -> Arrays:

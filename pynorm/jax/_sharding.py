@@ -1,5 +1,6 @@
 """Arrays that are spread over devices: each device runs the kernels on its own part."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from pynorm.jax._handlers import call_handler
 from pynorm.jax._ranks import with_messages
 
 Shape = tuple[int, ...]
-MeshAxes = dict[int, tuple[str, ...]]  # by the axis of x that they split
+MeshAxes = dict[int | None, tuple[str, ...]]  # by the axis of x that they split
 
 
 def _separable_axes(call: Call, inputs: Arrays, name: str, shape: Shape) -> list[int | None]:
@@ -46,16 +47,19 @@ def partitioned(call: Call, names: Sequence[str], arrays: Sequence[jax.Array]) -
     operands = [*inputs.items(), *call.describe(inputs).items()]
     axes = {name: _separable_axes(call, inputs, name, array.shape) for name, array in operands}
 
-    def on_devices(split: MeshAxes, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    def on_a_device(split: MeshAxes, *arrays: jax.Array) -> list[jax.Array]:
         return _on_a_device(call, dict(zip(names, arrays, strict=True)), axes, split)
 
     def partition(mesh: Any, placed: Any, _: Any) -> Any:
-        split = _mesh_axes(placed[names.index("x")], axes["x"])
-        specs = {name: [split.get(a) for a in own] for name, own in axes.items()}  # type: ignore[arg-type]
-        shardings = {name: NamedSharding(mesh, PartitionSpec(*s)) for name, s in specs.items()}
+        # Within a shard_map over some of a mesh's axes, JAX gives the others no names.
+        split = {} if mesh.empty else _mesh_axes(placed[names.index("x")], axes["x"])
+        shardings = {
+            name: NamedSharding(mesh, PartitionSpec(*map(split.get, own)))
+            for name, own in axes.items()
+        }
         return (
             mesh,
-            lambda *arrays: on_devices(split, arrays),
+            functools.partial(on_a_device, split),
             [shardings[name] for name in call.results],
             tuple(shardings[name] for name in names),
         )
@@ -66,13 +70,13 @@ def partitioned(call: Call, names: Sequence[str], arrays: Sequence[jax.Array]) -
         for i, (name, _) in enumerate(operands)
     ]
     rule = SdyShardingRule(tuple(labels[: len(names)]), tuple(labels[len(names) :]))
-    whole = custom_partitioning(lambda *arrays: on_devices({}, arrays))
-    whole.def_partition(partition, sharding_rule=rule)
+    whole = custom_partitioning(lambda *arrays: on_a_device({}, *arrays))
+    whole.def_partition(partition, lambda *given: partition(*given)[2], sharding_rule=rule)
     return whole(*arrays)
 
 
 def _mesh_axes(x: jax.ShapeDtypeStruct, separable: Sequence[int | None]) -> MeshAxes:
-    split = {}
+    split: MeshAxes = {}
     for axis, entry in zip(separable, x.sharding.spec, strict=True):
         names = entry if isinstance(entry, tuple) else (entry,)
         if axis is None or entry is None:
