@@ -34,22 +34,6 @@ int64_t statistic_of(const Case& c, int64_t i) {
   return outer * inner + i % inner;
 }
 
-// max|result - exact| over the largest of |exact| and `divisor`, as a share of its bound.
-template <class Real>
-double miss(const Guarded& result, const std::vector<Real>& exact, double least_divisor,
-            bool is_gradient) {
-  constexpr double bounds[][2] = {{2e-6, 1e-5}, {1e-13, 1e-12}, {6e-4, 1e-3}, {4.5e-3, 8e-3}};
-  Real worst = 0, divisor = least_divisor;
-  for (int64_t i = 0; i < result.count; ++i) {
-    if (std::isnan(result[i])) return INFINITY;
-    worst = std::max(worst, std::abs(result[i] - exact[i]));
-    divisor = std::max(divisor, std::abs(exact[i]));
-  }
-  if (result.array.dtype == DType::float16) worst -= 0x1p-24;  // one subnormal step is free
-  return worst <= 0 ? 0
-                    : worst / divisor / bounds[static_cast<int>(result.array.dtype)][is_gradient];
-}
-
 // The formulas are worked in Real.
 template <class Real>
 double worst_miss(const Case& c, Guard guard) {
