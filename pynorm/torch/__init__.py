@@ -14,6 +14,7 @@ if _torch.__version__ < "2.11.0.dev0":  # a TorchVersion, which compares as vers
 
 from pynorm.torch import functional
 from pynorm.torch._convert import convert, explain, revert
+from pynorm.torch._fuse import Backend, Fusion
 from pynorm.torch._modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -29,9 +30,11 @@ from pynorm.torch._modules import (
 from pynorm.torch._sync_batch_norm import SyncBatchNorm
 
 __all__ = [
+    "Backend",
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "Fusion",
     "GatedRMSNorm",
     "GroupNorm",
     "InstanceNorm1d",
