@@ -41,7 +41,9 @@ def step(function, model, inputs):
     if differentiable := [each for each in outputs if each.requires_grad]:
         weights = [torch.arange(y.numel()).view(y.shape).sin().to(y) for y in differentiable]
         leaves += model.parameters()
-        found["gradients"] = torch.autograd.grad(differentiable, leaves, weights, materialize_grads=True)
+        found["gradients"] = torch.autograd.grad(
+            differentiable, leaves, weights, materialize_grads=True
+        )
     return found | {"buffers": dict(model.named_buffers())}
 
 
@@ -51,7 +53,9 @@ def assert_same(found, exact, tolerance):
     flat = torch.utils._pytree.tree_leaves_with_path
     for (path, ours), (_, theirs) in zip(flat(found), flat(exact), strict=True):
         bound = tolerance * max(1, theirs.abs().max().item())
-        assert_close(ours, theirs, rtol=0, atol=bound, msg=lambda text, path=path: f"{path}: {text}")
+        assert_close(
+            ours, theirs, rtol=0, atol=bound, msg=lambda text, path=path: f"{path}: {text}"
+        )
 
 
 def fused(model, *batches, tolerance=2e-5, convert=False, backend=None, **options):

@@ -114,7 +114,11 @@ PATTERNS = {
     "two axes": (lambda m, x, w: rms(x, (1, 2)) * w, [ROWS, (5, 8)], "rms + weight"),
     "l2": (lambda m, x: F.normalize(x) * m.w[:, None, None], [IMAGES], "l2"),
     "pre-norm": (pre_norm, [ROWS, ROWS], "rms + residual"),
-    "post-norm": (lambda m, x: m.layer(F.dropout(m.linear(x), 0.0) + x), [ROWS], "layer + residual"),
+    "post-norm": (
+        lambda m, x: m.layer(F.dropout(m.linear(x), 0.0) + x),
+        [ROWS],
+        "layer + residual",
+    ),
     "AdaLN": (modulated(lambda m, x: F.layer_norm(x, [8])), [ROWS, (3, 24)], "layer + modulation"),
     "AdaLN, affine": (modulated(lambda m, x: m.layer(x)), [ROWS, (3, 24)], "layer + modulation"),
     "AdaRMS": (modulated(gemma), [ROWS, (3, 24)], "rms + weight + modulation"),
@@ -157,9 +161,17 @@ CASTS = {
     "llama": (llama, [ROWS], "rms + cast + weight"),
     "t5": (t5, [ROWS], "rms + weight"),
     "gemma": (gemma, [ROWS], "rms + cast + weight"),
-    "llama's block": (lambda m, x, r: llama(m, x + r), [ROWS] * 2, "rms + cast + residual + weight"),
+    "llama's block": (
+        lambda m, x, r: llama(m, x + r),
+        [ROWS] * 2,
+        "rms + cast + residual + weight",
+    ),
     "float32 stream": (wide_stream, [ROWS] * 2, "rms + residual + weight + cast"),
-    "widened terms": (lambda m, x, r: m.rms(r.float().exp() + x.float()), [ROWS] * 2, "rms + residual + cast"),
+    "widened terms": (
+        lambda m, x, r: m.rms(r.float().exp() + x.float()),
+        [ROWS] * 2,
+        "rms + residual + cast",
+    ),
     "gated": (
         lambda m, x, g: (llama(m, x) * F.silu(g.float())).to(HALF),
         [ROWS] * 2,

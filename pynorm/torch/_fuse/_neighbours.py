@@ -131,7 +131,9 @@ def _factor(match: Match) -> Iterator[Match]:
             if is_first and (offset or not _is_full(scale, match)):
                 yield match.absorbing(name, *nodes, y=product, weight=scale, weight_offset=offset)
             elif not _is_full(scale, match):
-                yield match.absorbing("modulation", *nodes, y=product, scale=scale, scale_offset=offset)
+                yield match.absorbing(
+                    "modulation", *nodes, y=product, scale=scale, scale_offset=offset
+                )
 
 
 def _addend(match: Match) -> Iterator[Match]:
@@ -146,7 +148,9 @@ def _addend(match: Match) -> Iterator[Match]:
         axes = _varying_axes(addend, match)
         if least <= axes <= most:
             name = "bias" if axes == least and not match.scale else "modulation"
-            yield match.absorbing(name, total, y=total, **{"shift" if match.scale else "bias": addend})
+            yield match.absorbing(
+                name, total, y=total, **{"shift" if match.scale else "bias": addend}
+            )
 
 
 def _skip(match: Match) -> Iterator[Match]:

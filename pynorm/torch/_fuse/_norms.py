@@ -151,7 +151,11 @@ def _quotients(y: Node) -> Iterator[tuple[Node, Node]]:
 
 def _inverse(node: Node) -> Node | None:
     quotient = operands(node, "div")
-    return quotient[1] if quotient and quotient[0] == 1 else (operands(node, "reciprocal") or [None])[0]
+    return (
+        quotient[1]
+        if quotient and quotient[0] == 1
+        else (operands(node, "reciprocal") or [None])[0]
+    )
 
 
 def _statistics(deviation: Node, mean_square: Node) -> Iterator[tuple[str, Node, tuple[int, ...]]]:

@@ -74,7 +74,9 @@ def _why_slower(match: Match) -> str | None:
     x = example(match.x)
     if _is_small(x):
         return "it is too small to be worth a call"
-    is_on_outer_axes = match.norm.kind in ("layer", "rms", "l2") and not set(layout(x)[-1:]) & set(match.norm.axes)
+    is_on_outer_axes = match.norm.kind in ("layer", "rms", "l2") and not set(layout(x)[-1:]) & set(
+        match.norm.axes
+    )
     if x.is_cuda and not (match.norm.kind == "group" or is_on_outer_axes):
         return "on a GPU, Inductor runs it at about the speed of a copy"
     return None

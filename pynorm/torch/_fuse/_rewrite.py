@@ -37,7 +37,9 @@ class _Call:
     def results(self) -> dict[Node, Proxy]:
         match = self.match
         dtype, total_dtype = (
-            None if each is None or example(each).dtype == example(match.x).dtype else example(each).dtype
+            None
+            if each is None or example(each).dtype == example(match.x).dtype
+            else example(each).dtype
             for each in (match.y, match.total)
         )
         norm = match.norm._replace(dtype=match.norm.dtype or dtype, total_dtype=total_dtype)
