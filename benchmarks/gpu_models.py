@@ -96,6 +96,8 @@ class Contest:
         torch.manual_seed(0)
         with torch.device(device):
             model, inputs = case.build("tiny" if device == "cpu" else "gpu")
+        with torch.no_grad():
+            self.exact = architectures.output(model.train(case.training), inputs)
         dtype = torch.bfloat16 if case.precision == "bfloat16" else torch.float32
         self.inputs = {
             name: value.to(dtype).requires_grad_(case.training and name == "input")
@@ -103,9 +105,9 @@ class Contest:
             else value
             for name, value in inputs.items()
         }
-        self.model = model.to(dtype).train(case.training)
+        self.model = model.to(dtype)
         with torch.no_grad():
-            self.exact = self._output(model)
+            self.dy = torch.randn_like(self._output(model))
 
     def _output(self, model: nn.Module) -> Tensor:
         if self.case.precision != "autocast":
@@ -114,7 +116,7 @@ class Contest:
             return architectures.output(model, self.inputs)
 
     def runner(self, variant: str) -> Callable[[], Tensor]:
-        model, dy = self.case.variants[variant](self.model), torch.randn_like(self.exact)
+        model = self.case.variants[variant](self.model)
         leaves = [
             each for each in (*self.inputs.values(), *model.parameters()) if each.requires_grad
         ]
@@ -122,7 +124,7 @@ class Contest:
         def run() -> Tensor:
             y = self._output(model)
             if self.case.training:
-                torch.autograd.grad(y, leaves, dy)
+                torch.autograd.grad(y, leaves, self.dy)
             return y
 
         return run
@@ -155,9 +157,10 @@ def measure(options: argparse.Namespace, name: str, row: Row) -> None:
             variant: architectures.disagreement(run(), contest.exact)
             for variant, run in runs.items()
         }
-    # In bfloat16 the variants round differently in every layer.
+    # From the model in float32. How far bfloat16 strays from that depends on the model.
+    allowed = max(1e-3, 3 * next(iter(row["disagreement"].values())))
     for variant, error in row["disagreement"].items():
-        if not error < (1e-3 if contest.case.precision == "float32" else 5e-2):
+        if not error < allowed:
             row["failures"][variant] = f"the outputs differ by {error:.1e}"
 
     calls = max(2, round(0.02 / min(contest.seconds(run) for run in runs.values())))

@@ -1,4 +1,4 @@
-"""Runs rewritten graphs against eager PyTorch, with autograd's tracing but without Inductor."""
+"""Runs rewritten graphs against eager PyTorch, mostly without Inductor."""
 
 import copy
 
@@ -9,13 +9,18 @@ from torch.testing import assert_close
 
 import pynorm.torch
 
-from .support import operators_run
-
 
 class Traced(pynorm.torch.Backend):
+    """Runs the rewritten graph as it is. `aot` also traces autograd, as Inductor would."""
+
+    def __init__(self, force=True, aot=False):
+        super().__init__(force=force)
+        self.aot, self.code = aot, ""
+
     def _compile(self, module, inputs, mode, options):
         module.graph.lint()
-        return aot_eager(module, inputs)
+        self.code += "".join(each.code for each in module.modules())
+        return aot_eager(module, inputs) if self.aot else module
 
 
 class Model(nn.Module):
@@ -61,15 +66,15 @@ def assert_same(found, exact, tolerance):
 def fused(model, *batches, tolerance=2e-5, convert=False, backend=None, **options):
     """Checks the compiled model on each batch of inputs, and lists what it fused."""
     torch.compiler.reset()
-    backend = backend or Traced(force=True)
+    backend = backend or Traced()
     twin = copy.deepcopy(model)
     twin = pynorm.torch.convert(twin) if convert else twin
     function = torch.compile(twin, backend=backend, fullgraph=True, **options)
     for inputs in batches:
         assert_same(step(function, twin, inputs), step(model, model, inputs), tolerance)
-    with operators_run() as names:
-        step(function, twin, batches[-1])
-    assert ("pynorm::norm" in names) == any(each.reason is None for each in backend.fusions)
+    if isinstance(backend, Traced):
+        taken = [each for each in backend.fusions if each.reason is None]
+        assert backend.code.count("torch.ops.pynorm.") == len(taken)
     return [
         " + ".join([each.kind, *each.absorbed]) if each.reason is None else f"left: {each.reason}"
         for each in backend.fusions

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .fusing import fused
+from .fusing import Traced, fused
 from .test_fuse_patterns import IMAGES, found_in, llama, model_of, rms
 
 LEFT = "left: one of its steps is also used elsewhere, or its input changes between them"
@@ -153,8 +153,8 @@ def a_term_changes_before_the_norm(m, x, r):
 @case("rms")
 def the_sum_is_used_before_the_weight_is_known(m, x, r):
     total = x + r
-    y = rms(total)
-    return y * total.mean((0, 1, 2)).cos() * 0 + y
+    weight = total.mean((0, 1, 2))
+    return F.rms_norm(total, [4], weight), total
 
 
 @case("rms + residual")
@@ -186,7 +186,9 @@ def the_shape_changes(m, x, r):
 
 @pytest.mark.parametrize(("function", "expected"), CASES.values(), ids=CASES)
 def test_other_uses(function, expected):
-    assert found_in(function, IMAGES, IMAGES) == expected
+    inputs = torch.randn(2, *IMAGES).unbind()
+    backend = Traced(aot="afterwards" in function.__name__)
+    assert fused(model_of(function), inputs, backend=backend) == expected
 
 
 def test_an_input_that_changes_inside_a_spelled_out_norm():

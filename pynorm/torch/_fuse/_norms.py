@@ -124,6 +124,8 @@ def _operator(y: Node) -> Iterator[Match]:
         norm = norm._replace(axes=_axes(arguments[0], norm.axes), dtype=None, total_dtype=None)
         results = {user.args[1]: user for user in call.users}
         match = Match(norm, frozenset([call, *call.users]), y, *arguments[:6])
+        stages = [norm.name_of_other() if match.other is not None else None, norm.activation]
+        match = match._replace(absorbed=tuple(each for each in stages if each is not None))
         yield match._replace(operator=call, total=results.get(1), batch=results.get(3))
 
 

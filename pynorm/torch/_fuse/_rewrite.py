@@ -63,7 +63,7 @@ class _Call:
         return None if node is None else Proxy(node, self.tracer)
 
     def _kept(self, node: Node, value: Any) -> Any:
-        """The backward pass reads it, so it is parted from later writes. Inductor drops the copy."""
+        """Parted from later writes, as the backward pass reads it. Inductor drops the copy."""
         place, writers = self.match.place(), self.memory.possible_writers(node) - self.match.nodes
         return value.clone() if any(writer > place for writer in writers) else value
 

@@ -1,0 +1,194 @@
+"""The back end on models: converted or not, with dynamic shapes, in regions and under DDP."""
+
+import copy
+import importlib.metadata
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+
+import pynorm.torch
+from pynorm.torch import Fusion
+
+from .fusing import Model, Traced, assert_same, fused, step
+from .support import operators_run, randomized
+from .test_fuse_patterns import IMAGES, ROWS, bottleneck, llama, model_of, modulated_images, rms
+
+
+def network(m, x, embedding):
+    y = bottleneck(m, modulated_images(m, x, embedding), x)
+    rows = y.flatten(2).mT.contiguous()
+    total = m.linear(rows) + rows
+    return llama(m, total), total
+
+
+NETWORK = ["group + modulation + silu", "batch + skip + relu", "rms + residual + weight"]
+
+
+def batch(count=3, height=5, device="cpu"):
+    return [torch.randn(count, 8, height, 4, device=device), torch.randn(count, 16, device=device)]
+
+
+def test_a_converted_model_gives_the_same_fusions():
+    assert fused(model_of(network), batch(), batch(), convert=True) == NETWORK
+
+
+@pytest.mark.usefixtures("never_steps_aside")
+def test_calls_of_our_operator_absorb_their_neighbours_too():
+    assert fused(model_of(network), batch(), batch(), convert=True) == NETWORK
+
+
+@pytest.mark.usefixtures("never_steps_aside")
+def test_our_operator_does_not_wait_for_a_skip_past_its_running_statistics():
+    model = model_of(lambda m, x: (m.batch(x) + x.cos()).relu())
+    assert fused(model, [torch.randn(IMAGES)], convert=True) == ["batch"]
+
+
+@pytest.mark.parametrize("convert", [False, True])
+def test_dynamic_shapes_need_one_graph(convert):
+    batches = batch(), batch(7, 9), batch(2, 6)
+    backend = Traced(force=False, aot=not convert)
+    assert (
+        fused(model_of(network), *batches, convert=convert, backend=backend, dynamic=True)
+        == NETWORK
+    )
+
+
+def test_a_new_eps_is_noticed_with_dynamic_shapes():
+    layer, x = nn.LayerNorm(8), torch.randn(ROWS)
+    function = torch.compile(
+        Model(lambda m, x: m.layer(x), layer=layer), backend=Traced(), dynamic=True
+    )
+    for layer.eps in 1e-5, 2.0:
+        torch.testing.assert_close(function(x), layer(x))
+
+
+def test_sizes_may_be_read_between_the_steps():
+    def function(m, x, gate):
+        x = x * F.silu(gate)
+        count = x.shape[0] * x.shape[1]
+        y = rms(x)
+        return (y * m.w).view(count, y.shape[-1])
+
+    inputs = [torch.randn(ROWS), torch.randn(ROWS)]
+    assert fused(model_of(function), inputs, dynamic=True) == ["rms + gate + weight"]
+
+
+def test_inference_leaves_frozen_batch_norm_alone():
+    with torch.inference_mode():
+        first, second, third = fused(model_of(network).eval(), batch())
+    assert [first, third] == NETWORK[::2]
+    assert second.startswith("left: frozen statistics")
+
+
+def test_a_checkpointed_region_moves_the_statistics_once():
+    model = model_of(lambda m, x: checkpoint(lambda x: m.batch(x).relu(), x, use_reentrant=False))
+    twin, backend, inputs = copy.deepcopy(model), Traced(aot=True), [torch.randn(IMAGES)]
+    found = step(torch.compile(twin, backend=backend, fullgraph=True), twin, inputs)
+    assert_same(found, step(lambda x: model.batch(x).relu(), model, inputs), 2e-5)
+    assert [each.absorbed for each in backend.fusions] == [("relu",)]
+
+
+def test_distributed_data_parallel_splits_the_graph(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    layers = [(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(True)) for _ in range(3)]
+    model = randomized(nn.Sequential(*(nn.Sequential(*each) for each in layers)))
+    twin, backend, x = copy.deepcopy(model), Traced(aot=True), torch.randn(IMAGES)
+    torch.compiler.reset()
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(twin, bucket_cap_mb=3e-4)
+        for function in model, torch.compile(parallel, backend=backend):
+            function(x).sin().sum().backward()
+    finally:
+        dist.destroy_process_group()
+    found, exact = ([p.grad for p in m.parameters()] + list(m.buffers()) for m in (twin, model))
+    torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-4)
+    assert backend.code.count("def forward") > 1
+    assert [each.layer for each in backend.fusions] == ["0.1", "1.1", "2.1"]
+
+
+UNCOVERED = {
+    "vmap": lambda x: torch.func.vmap(rms)(x),
+    "jvp": lambda x: torch.func.jvp(rms, (x,), (x.cos(),))[1],
+    "grad": lambda x: torch.func.grad(lambda x: rms(x).sin().sum())(x),
+    "negative eps": lambda x: F.layer_norm(x, [8], eps=-1e-9),
+    "a size from data": lambda x: F.layer_norm(x[x[..., 0] > 0], [8]),
+}
+
+
+@pytest.mark.parametrize("function", UNCOVERED.values(), ids=UNCOVERED)
+def test_what_the_kernels_do_not_cover_is_left(function):
+    with torch.no_grad():
+        found = fused(Model(lambda m, x: function(x)), [torch.randn(ROWS)])
+    assert all(each.startswith("left") for each in found)
+
+
+def test_a_subclass_is_left():
+    x, backend = torch.randn(ROWS), Traced()
+    y = torch.compile(rms, backend=backend)(TwoTensor(x, x.cos()))
+    torch.testing.assert_close(y.b, rms(x.cos()))
+    assert "pynorm" not in backend.code
+
+
+def test_the_list_names_layers_and_reasons():
+    blocks = nn.ModuleDict({"large": nn.GroupNorm(2, 8), "small": nn.LayerNorm(8)})
+    model = Model(lambda m, x: m.blocks.small(m.blocks["large"](x).relu()[0, 0]), blocks=blocks)
+    backend = Traced(force=False)
+    torch.compile(model, backend=backend)(torch.randn(4, 8, 4096, 8))
+    assert backend.fusions[0] == Fusion("blocks.large", "group", ("relu",))
+    assert list(map(str, backend.fusions)) == [
+        "blocks.large: group norm + relu",
+        "blocks.small: layer norm, left to Inductor: it is too small to be worth a call",
+    ]
+
+
+@pytest.mark.parametrize("convert", [False, True])
+def test_a_language_model(convert):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "head_dim": 8, "vocab_size": 4}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3Config(num_hidden_layers=1, use_cache=False, **sizes, **heads)
+    qwen = transformers.Qwen3Model(config)
+    model = randomized(Model(lambda m, x: m.qwen(inputs_embeds=x).last_hidden_state, qwen=qwen))
+    found = fused(model, [torch.randn(2, 5, 16)], convert=convert, tolerance=1e-4)
+    assert [each.removesuffix(" + weight") for each in found] == ["rms"] * 3 + [
+        "rms + residual"
+    ] * 2
+
+
+def test_the_entry_point_passes_mode_and_options_on(monkeypatch):
+    (entry,) = importlib.metadata.entry_points(group="torch_dynamo_backends", name="pynorm")
+    assert entry.load() is torch._dynamo.lookup_backend("pynorm")
+    seen = []
+    monkeypatch.setattr(
+        "torch._inductor.compile", lambda graph, _, given: seen.append(given) or graph
+    )
+    for keywords in {"mode": "reduce-overhead"}, {"options": {"max-autotune": True}}:
+        torch.compile(lambda x: x + 1, backend="pynorm", **keywords)(torch.ones(1))
+    assert seen == [{"triton.cudagraphs": True}, {"max_autotune": True}]
+
+
+def test_the_named_back_end_trains_through_inductor():
+    model = model_of(network)
+    twin = copy.deepcopy(model)
+    torch.compiler.reset()
+    function = torch.compile(twin, backend="pynorm", fullgraph=True, dynamic=True)
+    for inputs in batch(), batch(7, 9):
+        assert_same(step(function, twin, inputs), step(model, model, inputs), 2e-5)
+    with operators_run() as names:
+        step(function, twin, inputs)
+    assert {"pynorm::norm", "pynorm::norm_backward"} <= names
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_on_a_gpu(mode):
+    backend, inputs = pynorm.torch.Backend(force=True), batch(device="cuda")
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert fused(model_of(network).cuda(), inputs, backend=backend, mode=mode) == NETWORK
