@@ -19,8 +19,9 @@ class Traced(pynorm.torch.Backend):
 
     def _compile(self, module, inputs, mode, options):
         module.graph.lint()
+        compiled = aot_eager(module, inputs) if self.aot else module
         self.code += "".join(each.code for each in module.modules())
-        return aot_eager(module, inputs) if self.aot else module
+        return compiled
 
 
 class Model(nn.Module):

@@ -52,7 +52,7 @@ def test_our_operator_does_not_wait_for_a_skip_past_its_running_statistics():
 @pytest.mark.parametrize("convert", [False, True])
 def test_dynamic_shapes_need_one_graph(convert):
     batches = batch(), batch(7, 9), batch(2, 6)
-    backend = Traced(force=False, aot=not convert)
+    backend = Traced(aot=not convert)
     assert (
         fused(model_of(network), *batches, convert=convert, backend=backend, dynamic=True)
         == NETWORK
@@ -97,7 +97,9 @@ def test_a_checkpointed_region_moves_the_statistics_once():
 def test_distributed_data_parallel_splits_the_graph(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     layers = [(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(True)) for _ in range(3)]
-    model = randomized(nn.Sequential(*(nn.Sequential(*each) for each in layers)))
+    blocks = nn.Sequential(*(nn.Sequential(*each) for each in layers))
+    model = randomized(Model(lambda m, x: m.blocks(x), blocks=blocks))
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 300)
     twin, backend, x = copy.deepcopy(model), Traced(aot=True), torch.randn(IMAGES)
     torch.compiler.reset()
     dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
@@ -110,7 +112,7 @@ def test_distributed_data_parallel_splits_the_graph(tmp_path, monkeypatch):
     found, exact = ([p.grad for p in m.parameters()] + list(m.buffers()) for m in (twin, model))
     torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-4)
     assert backend.code.count("def forward") > 1
-    assert [each.layer for each in backend.fusions] == ["0.1", "1.1", "2.1"]
+    assert [each.layer for each in backend.fusions] == [f"blocks.{i}.1" for i in range(3)]
 
 
 UNCOVERED = {
@@ -140,7 +142,7 @@ def test_the_list_names_layers_and_reasons():
     blocks = nn.ModuleDict({"large": nn.GroupNorm(2, 8), "small": nn.LayerNorm(8)})
     model = Model(lambda m, x: m.blocks.small(m.blocks["large"](x).relu()[0, 0]), blocks=blocks)
     backend = Traced(force=False)
-    torch.compile(model, backend=backend)(torch.randn(4, 8, 4096, 8))
+    torch.compile(model, backend=backend)(torch.randn(4, 8, 8192, 8))
     assert backend.fusions[0] == Fusion("blocks.large", "group", ("relu",))
     assert list(map(str, backend.fusions)) == [
         "blocks.large: group norm + relu",
@@ -174,7 +176,8 @@ def test_the_entry_point_passes_mode_and_options_on(monkeypatch):
     assert seen == [{"triton.cudagraphs": True}, {"max_autotune": True}]
 
 
-def test_the_named_back_end_trains_through_inductor():
+def test_the_named_back_end_trains_through_inductor(monkeypatch):
+    monkeypatch.setattr("pynorm.torch._fuse._pass._why_slower", lambda _: None)
     model = model_of(network)
     twin = copy.deepcopy(model)
     torch.compiler.reset()

@@ -187,7 +187,7 @@ def test_casts(function, shapes, expected):
 
 
 def test_an_input_is_still_rounded():
-    function = lambda m, x: m.layer((x + 1000).to(torch.float16).float())  # noqa: E731
+    function = lambda m, x: m.layer(x.to(torch.float16).float())  # noqa: E731
     assert found_in(function, ROWS) == ["layer + cast"]
 
 

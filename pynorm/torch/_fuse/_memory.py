@@ -62,5 +62,7 @@ class Memory:
         chain: list[Any] = [write]
         while writes_in_place(chain[-1]):
             chain.append(chain[-1].args[0])
+        if isinstance(example((chain[-1].args or [None])[0]), tuple):  # one of a call's results
+            chain.append(chain[-1].args[0])
         earlier = (each for each in self._aliases(write) if each.users and each < write)
         return bool(name_of(chain[-1])) and all(each in chain for each in earlier)

@@ -13,7 +13,8 @@ from pynorm.torch._fuse._nodes import example, layout, name_of
 from pynorm.torch._fuse._norms import norms_ending_at
 from pynorm.torch._fuse._rewrite import replace
 from pynorm.torch._fuse._tidy import tidy
-from pynorm.torch._route import _is_small, _is_transformed
+from pynorm.torch._route import _is_transformed
+from pynorm.torch._stepping_aside import _LEAST_ON_A_CPU, _LEAST_ON_A_GPU
 
 _REGIONS = ("tag_activation_checkpoint", "invoke_subgraph")  # their first argument is a graph
 
@@ -72,7 +73,9 @@ def _why_not(match: Match, memory: Memory) -> str | None:
 
 def _why_slower(match: Match) -> str | None:
     x = example(match.x)
-    if _is_small(x):
+    size = x.numel()  # if dynamic, the first that was seen: a guard on it would add graphs
+    size = size if isinstance(size, int) else size.node.hint
+    if size < (_LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU):
         return "it is too small to be worth a call"
     is_on_outer_axes = match.norm.kind in ("layer", "rms", "l2") and not set(layout(x)[-1:]) & set(
         match.norm.axes
