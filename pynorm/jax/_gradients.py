@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pynorm import _core
-from pynorm.jax._call import MEAN, RSTD, SCALE, TOTAL, Arrays, Call, Y
+from pynorm.jax._call import MEAN, MESSAGES, RSTD, SCALE, TOTAL, Arrays, Call, Y
 from pynorm.jax._primitive import norm_p, run
 
 
@@ -46,20 +46,18 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, names: 
     results, saved = forward_and_save(call, dict(zip(names, primals, strict=True)))
     varied = {name: t for name, t in zip(names, tangents, strict=True) if type(t) is not ad.Zero}
     types = {name: jax.typeof(result).to_tangent_aval() for name, result in results.items()}
-    moved = {
-        name: kind
-        for name, kind in types.items()
-        if name in (Y, TOTAL, SCALE) and kind.dtype != jax.dtypes.float0
-    }
-    linear = _tangent_p.bind(
-        *saved.values(),
-        *varied.values(),
-        call=call.but(results=tuple(moved)),
-        names=(tuple(saved), tuple(varied)),
-        types=tuple(moved.values()),
-    )
-    found = dict(zip(moved, linear, strict=True))
-    return [*results.values()], [found.get(name, ad.Zero(kind)) for name, kind in types.items()]
+    found = {name: ad.Zero(kind) for name, kind in types.items()}
+    if varied.keys() - {MESSAGES}:  # whose words have a tangent only in name
+        moved = [n for n in (Y, TOTAL, SCALE) if n in types and types[n].dtype != jax.dtypes.float0]
+        linear = _tangent_p.bind(
+            *saved.values(),
+            *varied.values(),
+            call=call.but(results=tuple(moved)),
+            names=(tuple(saved), tuple(varied)),
+            types=tuple(types[name] for name in moved),
+        )
+        found.update(zip(moved, linear, strict=True))
+    return [*results.values()], [*found.values()]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, names: Any, **_: Any) -> Any:
