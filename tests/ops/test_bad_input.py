@@ -219,6 +219,15 @@ def test_sparse_arrays(name, kind):
     assert_refused(pynorm.rms_norm, arguments, TypeError, f"^{name} must be .* got a sparse {kind}")
 
 
+@pytest.mark.parametrize("name", ["x", "weight", "out"])
+@pytest.mark.parametrize("transform", ["jit", "vmap", "jacrev"])
+def test_jax_tracers(name, transform):
+    jax = pytest.importorskip("jax")
+    traced = getattr(jax, transform)(lambda tracer: pynorm.rms_norm(**{"x": X, name: tracer}))
+    with pytest.raises(TypeError, match=rf"^{name} is a JAX tracer.* pynorm\.jax"):
+        traced(X)
+
+
 def test_statistics_of_another_operator():
     with pytest.raises(ValueError, match=r"stats\.mean was given"):
         pynorm.rms_norm_backward(X, X, STATS)
