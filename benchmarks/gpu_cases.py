@@ -49,6 +49,8 @@ SUITE = [
     Workload("batch_norm", (128, 2048, 7, 7), axis=1),
     Workload("batch_norm", (256, 3, 224, 224), axis=1),
     Workload("batch_norm", (8192, 1024), axis=1),
+    *workloads.FUSED,
+    *(dataclasses.replace(w, dtype="bfloat16") for w in workloads.FUSED if w.dtype == "float32"),
 ]
 
 
@@ -62,19 +64,24 @@ def label(work: Workload) -> str:
     words = [work.operator.removesuffix("_norm").removesuffix("_normalize")]
     words += [f"{work.groups}"] * (work.groups not in (None, 32))
     words += [f"axis{work.axis}"] * (not work.per_channel and work.axis != -1)
-    words += ["eval"] * (not work.training) + ([work.activation] if work.activation else [])
+    words += ["eval"] * (not work.training) + ["modulated"] * work.modulated + ["skip"] * work.skip
+    words += [work.activation] if work.activation else []
+    words += [f"on_{_SHORT[work.total_dtype]}"] if work.total_dtype else []
+    words += [work.quantized.partition("_")[0]] if work.quantized else []
     shape = (work.shape[0], work.shape[-1], *work.shape[1:-1]) if last else work.shape
     return f"{'_'.join(words)} {'x'.join(map(str, shape))} {_SHORT[work.dtype]}" + " CL" * last
 
 
 def resized(work: Workload, megabytes: float) -> Workload:
-    """With as many samples as make an array of that size, and smaller images if one is too much."""
+    """With as many samples as make an array of that size, and smaller ones if one is too much."""
     sample = dataclasses.replace(work, shape=(1, *work.shape[1:]))
     excess = sample.nbytes / (megabytes * 2**20)
     shape = [max(2, math.ceil(1 / excess)), *work.shape[1:]]
     if excess > 1 and len(shape) == 4:
         for axis in (1, 2) if channels_last(work) else (2, 3):
             shape[axis] = max(2, round(shape[axis] / math.sqrt(2 * excess)))
+    if excess > 1 and len(shape) == 3 and work.axis == -1:
+        shape[1] = max(2, round(shape[1] / (2 * excess)))
     return dataclasses.replace(work, shape=tuple(shape))
 
 
@@ -109,8 +116,8 @@ def make_tensors(work: Workload, device: str) -> Tensors:
     dtype = getattr(torch, work.dtype)
     batch_norm = work.operator == "batch_norm"
 
-    def full() -> torch.Tensor:
-        values = torch.randn(work.shape, dtype=dtype, device=device)
+    def full(name: str | None = None) -> torch.Tensor:
+        values = torch.randn(work.shape, dtype=getattr(torch, name or work.dtype), device=device)
         return values.movedim(-1, 1) if channels_last(work) else values
 
     def vector(mean: float) -> torch.Tensor:
@@ -118,14 +125,23 @@ def make_tensors(work: Workload, device: str) -> Tensors:
         wide = torch.promote_types(dtype, torch.float32) if batch_norm else dtype
         return torch.empty(work.shape[work.axis], dtype=wide, device=device).normal_(mean, 0.1)
 
-    tensors = {"x": full()} | ({"residual": full()} if work.fused else {})
-    if work.operator != "l2_normalize":
+    tensors = {"x": full()} | ({"residual": full(work.total_dtype)} if work.fused else {})
+    if work.gated:  # half of a projection's output
+        tensors["gate"] = torch.cat([full(), full()], -1).chunk(2, -1)[1]
+    if work.skip:
+        tensors["skip"] = full()
+    if work.modulated:  # two of the six parts that a diffusion transformer's block makes
+        axis, shape = 1 if work.per_channel else work.axis, [1] * len(work.shape)
+        shape[0], shape[axis] = work.shape[0], 6 * work.shape[work.axis]
+        parts = torch.randn(shape, dtype=dtype, device=device).mul_(0.1).chunk(6, axis)
+        tensors["weight"], tensors["bias"] = parts[:2]
+    elif work.operator != "l2_normalize":
         tensors["weight"] = vector(1)
         if "rms" not in work.operator:
             tensors["bias"] = vector(0)
     if batch_norm:
         tensors |= {"running_mean": vector(0), "running_var": vector(1)}
-    return tensors | {"dy": full()} | ({"dtotal": full()} if work.fused else {})
+    return tensors | {"dy": full()} | ({"dtotal": full(work.total_dtype)} if work.fused else {})
 
 
 def make_sets(work: Workload, device: str) -> list[Tensors]:

@@ -12,15 +12,17 @@ from gpu_cases import Tensors, channels_last
 from workloads import Workload
 
 import pynorm
+import pynorm.torch
 
 PEERS = ("eager", "compile", "liger")
-_LEARNED = ("x", "residual", "weight", "bias")
+_FULL = ("x", "residual", "gate", "skip")
+_LEARNED = (*_FULL, "weight", "bias")
 _RUNNING = ("running_mean", "running_var")
 
 
 class Contender(NamedTuple):
     forward: Callable[[Tensors], Any]
-    step: Callable[[Tensors], dict[str, Any]]  # y, and the gradients of x and the parameters
+    step: Callable[[Tensors], dict[str, Any]]  # y and the gradients; `forward` where there are none
 
 
 def installed_peers() -> list[str]:
@@ -31,30 +33,57 @@ def _pick(tensors: Tensors, *names: str) -> Tensors:
     return {name: tensors[name] for name in names if name in tensors}
 
 
+def _quantizing(function: Callable[..., Any]) -> Contender:
+    def forward(tensors: Tensors) -> dict[str, Any]:
+        return dict(zip(("y", "scale"), function(*_pick(tensors, *_LEARNED).values()), strict=True))
+
+    return Contender(forward, forward)
+
+
 def ours(work: Workload) -> Contender:
     options = work.options() | ({"channel_axis": 1} if work.per_channel else {})
     forward = functools.partial(getattr(pynorm, work.operator), **options)
+    if work.quantized:
+        return _quantizing(forward)
+    if (
+        work.total_dtype
+    ):  # through autograd, which like the peers gives x and the residual a gradient each
+        layer = functools.partial(
+            getattr(pynorm.torch.functional, work.operator),
+            eps=work.eps,
+            total_dtype=getattr(torch, work.total_dtype),
+        )
+        return _through_autograd(work, lambda x, r, *rest: layer(x, r, work.shape[-1:], *rest))
     backward = functools.partial(getattr(pynorm, f"{work.operator}_backward"), **options)
 
     def step(tensors: Tensors) -> dict[str, Any]:
         y, *total, stats = forward(**_pick(tensors, *_LEARNED, *_RUNNING), return_stats=True)
         x = total[0] if total else tensors["x"]
-        gradients = backward(tensors["dy"], x, stats, **_pick(tensors, "weight", "bias", "dtotal"))
-        return {"y": y, **gradients._asdict()}
+        others = _pick(tensors, "gate", "skip", "weight", "bias", "dtotal")
+        return {"y": y, **backward(tensors["dy"], x, stats, **others)._asdict()}
 
     return Contender(lambda tensors: forward(**_pick(tensors, *_LEARNED, *_RUNNING)), step)
 
 
 def floor(work: Workload) -> Contender:
     """The memory traffic of an operator that reads each array once."""
+    if work.quantized:
+        return _quantizing(lambda x, _: (x.to(torch.int8), None))
 
     def forward(tensors: Tensors) -> Any:
+        if work.gated or work.skip:
+            return torch.add(*_pick(tensors, *_FULL).values())
         # A kernel, where a graph might give clone() to a slower copy engine.
-        return [array.neg() for array in _pick(tensors, "x", "residual").values()]
+        return [array.neg() for array in _pick(tensors, *_FULL).values()]
 
     def step(tensors: Tensors) -> dict[str, Any]:
-        combine = torch.addcmul if work.fused else torch.add
-        return {"y": forward(tensors), "dx": combine(*_pick(tensors, "x", "dy", "dtotal").values())}
+        y, dy = forward(tensors), tensors["dy"]
+        if work.total_dtype:
+            return {"y": y, "dx": [tensors["residual"] + tensors["dtotal"], dy.neg()]}
+        if work.fused:
+            return {"y": y, "dx": torch.addcmul(tensors["x"], dy, tensors["dtotal"])}
+        others = [array.neg() for array in _pick(tensors, "gate", "skip").values()]
+        return {"y": y, "dx": [tensors["x"] + dy, *others]}
 
     return Contender(forward, step)
 
@@ -84,6 +113,8 @@ def _liger(work: Workload) -> Callable[..., Any] | None:
 
     if work.dtype == "float64" or work.activation or channels_last(work):
         return None
+    if work.modulated or work.total_dtype:
+        return None
     if work.operator == "group_norm" and work.groups:
         # Four warps hold a whole group, so a larger one is all spills, and slow to compile.
         if math.prod(work.shape[1:]) // work.groups > 2**15:
@@ -107,4 +138,6 @@ def make(name: str, work: Workload) -> Contender | None:
     if name == "compile":
         torch.compiler.reset()
         function = compiled(function)
-    return _through_autograd(work, function) if function else None
+    if function is None:
+        return None
+    return _quantizing(function) if work.quantized else _through_autograd(work, function)

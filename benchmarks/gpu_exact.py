@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from gpu_cases import Tensors
-from workloads import Workload
+from workloads import LIMITS, Workload
 
 # Of y and of gradients, as in docs/accuracy.md.
 _BOUNDS = {
@@ -13,6 +13,8 @@ _BOUNDS = {
     "float16": (6e-4, 1e-3),
     "bfloat16": (4.5e-3, 8e-3),
 }
+# Half of the widest step between a quantized dtype's values, as a share of its limit.
+_HALF_STEPS = {"int8": 0.5 / 127, "float8_e4m3fn": 16 / 448}
 
 
 def _normalized(work: Workload, x: torch.Tensor, axis: int) -> torch.Tensor:
@@ -34,7 +36,8 @@ class Exact:
         x = tensors["x"] + tensors["residual"] if work.fused else tensors["x"]
         axis = 1 if work.per_channel else work.axis % x.ndim
         along = [-1 if each == axis else 1 for each in range(x.ndim)]
-        given = {"x": x} | {name: tensors[name] for name in ("weight", "bias") if name in tensors}
+        names = [name for name in ("gate", "skip", "weight", "bias") if name in tensors]
+        given = {"x": x} | {name: tensors[name] for name in names}
         leaves = {name: value.detach().double().requires_grad_() for name, value in given.items()}
 
         if work.training:
@@ -42,8 +45,19 @@ class Exact:
         else:
             mean, var = (tensors[f"running_{n}"].double().view(along) for n in ("mean", "var"))
             normalized = (leaves["x"] - mean) * (var + work.eps).rsqrt()
-        result = normalized * leaves["weight"].view(along) if "weight" in leaves else normalized
-        result = result + leaves["bias"].view(along) if "bias" in leaves else result
+        shape = list(tensors["weight"].shape) if work.modulated else along
+        weight = leaves["weight"].view(shape) + work.modulated if "weight" in leaves else 1
+        bias = leaves["bias"].view(shape) if "bias" in leaves else 0
+        result = normalized * weight + bias + leaves.get("skip", 0)
+        result = result * torch.nn.functional.silu(leaves["gate"]) if work.gated else result
+        self.is_quantized = bool(work.quantized)
+        if work.quantized:
+            y = result.detach()
+            self.values = {"y": y, "scale": y.abs().amax(-1, keepdim=True) / LIMITS[work.quantized]}
+            self.divisors = {name: _largest(value) for name, value in self.values.items()}
+            bound = _BOUNDS["float32"][0]
+            self.bounds = {"y": _HALF_STEPS[work.quantized] + bound, "scale": bound}
+            return
         result = torch.nn.functional.silu(result) if work.activation == "silu" else result
         dy = tensors["dy"].double() * (y > 0 if work.activation == "relu" else 1)
 
@@ -54,7 +68,7 @@ class Exact:
             self.values["dx"] = self.values["dx"] + tensors["dtotal"]
         self.divisors = {name: _largest(value) for name, value in self.values.items()}
         # A parameter's gradient can cancel, so it is also measured against its terms.
-        others = [each for each in range(x.ndim) if each != axis]
+        others = [each for each in range(x.ndim) if shape[each] == 1]
         for name, factor in ("dweight", normalized.detach()), ("dbias", 1):
             if name in self.divisors:
                 terms = _largest((dy * factor).abs().sum(others)) / 100
@@ -62,7 +76,10 @@ class Exact:
         self.bounds = {name: _BOUNDS[work.dtype][name != "y"] for name in self.values}
 
     def error(self, name: str, results: dict[str, Any]) -> float:
-        return _largest(results[name] - self.values[name]) / self.divisors[name]
+        result = results[name].double()
+        if name == "y" and self.is_quantized:
+            result = result * results["scale"]
+        return _largest(result - self.values[name]) / self.divisors[name]
 
     def misses(self, results: dict[str, Any]) -> str:
         """Which results are beyond their bounds, or nothing."""

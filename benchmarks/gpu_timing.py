@@ -24,7 +24,8 @@ class Timer:
     def device(self, contender: Contender, sets: list[Tensors]) -> dict[str, float]:
         """Backward is a step less a forward call."""
         timed = self._replays if self.on_card else self._calls
-        forward, step = (timed(call, sets) for call in contender)
+        forward = timed(contender.forward, sets)
+        step = forward if contender.step is contender.forward else timed(contender.step, sets)
         return {"fwd": forward, "bwd": step - forward}
 
     def host(self, contender: Contender, sets: list[Tensors]) -> dict[str, float]:

@@ -16,7 +16,7 @@ struct Aligned {
   using Held = Pack<T, pack_bytes / sizeof(T)>;
   using Stored = T;
   static constexpr int width = pack_bytes / sizeof(T);
-  static constexpr bool aligned = true, unaligned = false;
+  static constexpr bool aligned = true, unaligned = false, fused = false;
 };
 
 // Packs anywhere, of which a line's last may be short. Alignment chooses the instructions that move
@@ -33,7 +33,7 @@ struct OneByOne {
   using Held = Pack<Real, 1>;
   using Stored = Real;
   static constexpr int width = 1;
-  static constexpr bool aligned = false, unaligned = false;
+  static constexpr bool aligned = false, unaligned = false, fused = false;
 };
 
 enum class Packing { aligned, unaligned, one_by_one };
@@ -113,7 +113,7 @@ struct Rounds {
 template <class A>
 int64_t lanes_for(int64_t length, int rounds) {
   const int64_t packs = ceil_div(length, A::width);
-  constexpr int64_t least = 64 / sizeof(typename A::Held);
+  constexpr int64_t least = 64 / std::min<size_t>(sizeof(typename A::Held), pack_bytes);
   constexpr int fewest_rounds = A::width == 1 ? 4 : 2;
   return std::max(ceil_div(packs, rounds), std::min(least, ceil_div(packs, fewest_rounds)));
 }
@@ -137,6 +137,7 @@ class Line {
   __device__ __forceinline__ char* address(int round) const { return first_ + round * step_; }
 
   __device__ __forceinline__ void advance(int64_t bytes) { first_ += bytes; }
+  __device__ __forceinline__ void skip_rounds(int rounds) { first_ = address(rounds); }
 
   // Loads the packs of N rounds from `first` on, all in flight together. Missing ones are zero.
   template <int N>
@@ -167,6 +168,12 @@ class Line {
         for (int n = 0; n < N; ++n) packs[n] = {{static_cast<Real>(values[n][0])}};
       });
     }
+  }
+
+  __device__ __forceinline__ Held operator[](int round) const {
+    Held pack[1];
+    load({round + 1, A::width, A::width}, round, pack);
+    return pack[0];
   }
 
   __device__ __forceinline__ void add_to(const Share& share, int round,
@@ -203,5 +210,14 @@ class Line {
   int64_t step_;
   DType dtype_;
 };
+
+// Stores a gradient, with what the array held if it `accumulates`.
+template <class A>
+__device__ __forceinline__ void store_or_add(const Line<A>& line, bool accumulates,
+                                             const Share& share, int round, int count,
+                                             typename A::Real (&values)[A::width]) {
+  if (accumulates) line.add_to(share, round, values);
+  line.store(round, count, values);
+}
 
 }  // namespace pynorm::cuda

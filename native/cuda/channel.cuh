@@ -1,8 +1,9 @@
 // What group, instance and batch norm do to a value, whichever way it lies in memory.
 #pragma once
 
+#include "fused_access.cuh"
 #include "merge.cuh"
-#include "stages.h"
+#include "stage_math.cuh"
 
 namespace pynorm::cuda {
 
@@ -16,93 +17,122 @@ struct Affine {
 };
 
 // A channel's weight and bias, in flight until they are asked for.
+template <class A>
 class ChannelParameters {
- public:
-  __device__ __forceinline__ ChannelParameters(const ChannelProblem& problem, int64_t channel,
-                                               int64_t group)
-      : weight_(problem.weight, problem.channels_per_weight == 1 ? channel : group),
-        bias_(problem.bias, problem.channels_per_bias == 1 ? channel : group) {}
+  using Real = typename A::Real;
 
-  template <class Real>
-  __device__ __forceinline__ Affine<Real> as() const {
-    return {weight_.as<Real>(1), bias_.as<Real>(0)};
+ public:
+  // `place` has a sample, a group and a channel.
+  template <class Place>
+  __device__ __forceinline__ ChannelParameters(const ChannelProblem& problem, const Place& place)
+      : weight_(read(problem.weight, problem.channels_per_weight, place)),
+        bias_(read(problem.bias, problem.channels_per_bias, place)),
+        weight_offset_(problem.weight_offset) {}
+
+  __device__ __forceinline__ Affine<Real> affine() const {
+    const Real weight = weight_.as<Real>(1);
+    return {A::fused ? weight + static_cast<Real>(weight_offset_) : weight, bias_.as<Real>(0)};
   }
 
  private:
+  template <class Place>
+  __device__ __forceinline__ static Scalar read(const Parameter& parameter, int64_t sharing,
+                                                const Place& place) {
+    const int64_t set = A::fused ? place.sample * parameter.stride : 0;
+    return {parameter, set + (sharing == 1 ? place.channel : place.group)};
+  }
+
   Scalar weight_, bias_;
+  double weight_offset_;
 };
 
-// Takes a pack through the activation, in either direction. A kernel must compute z by the same
-// expression in both, so that they agree on which side of zero it falls.
+// Takes a pack through the skip and the activation, in either direction. A kernel must compute z by
+// the same expression in both, so that they agree on which side of zero it falls.
 template <class A>
 class Activator {
   using Real = typename A::Real;
   using Values = Real[A::width];
+  using Skip = typename A::Held;  // zeros where there is none
 
  public:
-  explicit Activator(const ChannelProblem& problem)
+  explicit Activator(const ChannelForward& problem) : activation_(problem.activation) {}
+  explicit Activator(const ChannelBackward& problem)
       : activation_(problem.activation),
-        relu_threshold_(static_cast<Real>(relu_threshold(problem.x.dtype))) {}
+        relu_threshold_(static_cast<Real>(relu_threshold(problem.y_dtype))) {}
 
-  __device__ __forceinline__ void forward(Values& z) const {
-    switch (activation_) {
-      case Activation::none:
-        return;
-      case Activation::relu:
-        return each([&](int i) { z[i] = z[i] < 0 ? 0 : z[i]; });
-      case Activation::silu:
-        return each([&](int i) { z[i] *= sigmoid(z[i]); });
-      default:
-        return;
-    }
+  __device__ __forceinline__ void forward(Values& z, const Skip& skip) const {
+    each([&](Activation activation, int i) {
+      z[i] = activate<MathOf<A>>(activation, with_skip(z[i], skip[i]));
+    });
   }
 
-  // z_of(slot) is asked only where there is an activation.
+  // z_of(slot) is computed only where the activation needs it.
   template <class Z>
-  __device__ __forceinline__ void backward(Values& dy, Z z_of) const {
-    switch (activation_) {
-      case Activation::none:
-        return;
-      case Activation::relu:
-        return each([&](int i) { dy[i] = z_of(i) <= relu_threshold_ ? 0 : dy[i]; });
-      case Activation::silu:
-        return each([&](int i) {
-          const Real z = z_of(i), s = sigmoid(z);
-          dy[i] *= s * fma(z, 1 - s, Real{1});
-        });
-      default:
-        return;
-    }
+  __device__ __forceinline__ void backward(Values& dy, const Skip& skip, Z z_of) const {
+    each([&](Activation activation, int i) {
+      const Real z = with_skip(z_of(i), skip[i]);
+      dy[i] = activate<MathOf<A>>(activation, z, dy[i], relu_threshold_).gradient;
+    });
   }
 
  private:
-  template <class Visit>
-  __device__ __forceinline__ static void each(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < A::width; ++i) visit(i);
+  __device__ __forceinline__ static Real with_skip(Real z, Real skip) {
+    return A::fused ? z + skip : z;
   }
 
-  // Rounding to 16 bits hides the error of the quick exponential, which grows with |z|.
-  __device__ __forceinline__ static Real sigmoid(Real z) {
-    if constexpr (std::is_same_v<Real, double>) {
-      return 1 / (1 + exp(-z));
-    } else {
-      constexpr float log2_e = 1.442695041f;
-      return quick_reciprocal(
-          1 + (sizeof(typename A::Stored) == 2 ? quick_exp2(z * -log2_e) : expf(-z)));
-    }
+  template <class Visit>
+  __device__ __forceinline__ void each(Visit visit) const {
+    with_activation<A::fused ? all_activations : plain_activations>(
+        activation_, [&](Activation constant) {
+#pragma unroll
+          for (int i = 0; i < A::width; ++i) visit(constant, i);
+        });
   }
 
   Activation activation_;
-  Real relu_threshold_;
+  Real relu_threshold_ = 0;
+};
+
+// The tile of an array that only a fused kernel takes, and that may be absent: then it reads as
+// zeros and has no memory, so it must be the last tile of its kernel.
+template <class A>
+class OptionalTile {
+ public:
+  __device__ __forceinline__ OptionalTile(const Share& share, int rounds, char*& shared,
+                                          Vector array)
+      : tile_(share, rounds, shared, array.dtype), exists_(A::fused && array.data) {}
+
+  __device__ __forceinline__ void request(const Line<A>& line) {
+    if constexpr (A::fused) {
+      if (exists_) tile_.request(line);
+    }
+  }
+  __device__ __forceinline__ typename A::Held operator[](int round) const {
+    return exists_ ? tile_[round] : typename A::Held{};
+  }
+
+ private:
+  SharedTile<A> tile_;
+  bool exists_;
 };
 
 // The arrays that pass between the launches of a backward call.
 template <class Real>
 struct ChannelSums {
   PartialSums<Real> partials;
-  Correction<Real>* corrections = nullptr;  // null with frozen statistics
+  Correction<Real>* corrections = nullptr;  // null with frozen statistics, or with no dx
 };
+
+// Whether the call needs a fused kernel whatever its dtypes are, in both directions.
+inline bool has_fused_stages(const ChannelProblem& problem) {
+  return problem.skip.data || problem.parameters_per_sample || problem.weight_offset != 0 ||
+         static_cast<int>(problem.activation) >= plain_activations;
+}
+
+// The way back reads the skip only to find an activation's slope.
+PYNORM_INLINE Vector needed_skip(const ChannelBackward& problem) {
+  return problem.activation == Activation::none ? Vector{} : problem.skip;
+}
 
 // Whether a call can do without the merge step between reducing and applying.
 inline bool may_run_whole(const ChannelProblem& problem) {
@@ -120,8 +150,9 @@ inline bool is_interleaved(const ChannelProblem& problem) {
   constexpr int64_t tiny_plane = 32, large_batch = 64;
   const ChannelShape& shape = problem.shape;
   if (shape.outer > 1 && shape.inner < tiny_plane) return true;
-  const bool whole_packs = shape.inner * size_of_float(problem.x.dtype) % pack_bytes == 0;
-  return !whole_packs && shape.outer >= large_batch &&
+  const int width =
+      has_fused_stages(problem) ? FusedPacks::width : pack_bytes / size_of_float(problem.x.dtype);
+  return shape.inner % width != 0 && shape.outer >= large_batch &&
          shape.inner < launch_table.smallest_unaligned_plane;
 }
 

@@ -5,15 +5,16 @@
 
 namespace pynorm::cuda {
 
-// Merges over all samples, and over the channels that share a parameter's value.
+// Merges over the samples and the channels that share a parameter's value.
 template <class Real>
 static void add_parameter_merges(const ChannelBackward& problem, PartialSums<Real> partials,
                                  const ChannelShape& shape,
                                  std::vector<SumsToMerge<Real>>& merges) {
+  const int64_t sets = problem.parameters_per_sample ? shape.samples : 1;
   const auto add = [&](int64_t channels_per_value, const SumsOutput<Real>& output) {
     if (!output.dweight.data && !output.dbias.data) return;
-    const ChannelShape by_value{1, shape.samples * shape.outer, shape.channels, shape.inner,
-                                shape.channels / channels_per_value};
+    const ChannelShape by_value{sets, shape.samples / sets * shape.outer, shape.channels,
+                                shape.inner, shape.channels / channels_per_value};
     merges.push_back({partials, by_value, output});
   };
   if (problem.channels_per_weight == problem.channels_per_bias) {
@@ -29,7 +30,8 @@ static void run_steps(const Kernels& kernels, const ChannelBackward& problem, co
                       Workspace& workspace) {
   using Real = typename Kernels::Real;
   const ChannelShape &shape = problem.shape, partials = kernels.sums_shape();
-  const bool with_dx = problem.dx.data, whole = with_dx && kernels.holds_a_group();
+  const bool with_dx = problem.dx.data, applies = with_dx || problem.dskip.data;
+  const bool whole = applies && kernels.holds_a_group();
   // Other ranks need this one's sums even when it wants no dx itself.
   const bool merges_groups = problem.exchange || (with_dx && !whole && !problem.frozen);
   // Whoever adds up the groups may have the parameters' gradients with them.
@@ -55,6 +57,7 @@ static void run_steps(const Kernels& kernels, const ChannelBackward& problem, co
                                   variance_scaling(shape.values_per_group(), problem.eps),
                                   problem.rstd,
                                   problem.weight,
+                                  static_cast<Real>(problem.weight_offset),
                                   problem.channels_per_weight == shape.group_size()};
     merges.push_back({scratch.partials, partials, output});
   }
@@ -63,11 +66,12 @@ static void run_steps(const Kernels& kernels, const ChannelBackward& problem, co
   if (whole || !merges.empty())
     kernels.launch(problem, whole ? Step::whole : Step::reduce, scratch);
   merge_sums(merges, queue, ranks, shape.values_per_group());
-  if (with_dx && !whole) kernels.launch(problem, Step::apply, scratch);
+  if (applies && !whole) kernels.launch(problem, Step::apply, scratch);
 }
 
 void run(const ChannelBackward& problem, const Queue& queue, Workspace& workspace) {
-  with_channel_kernels(problem, {problem.dy, problem.dx}, true, queue,
+  with_channel_kernels(problem, {problem.x, problem.skip, problem.dy, problem.dx, problem.dskip},
+                       queue,
                        [&](const auto& kernels) { run_steps(kernels, problem, queue, workspace); });
 }
 

@@ -34,7 +34,7 @@ static void run_steps(const Kernels& kernels, const ChannelForward& problem, con
 }
 
 void run(const ChannelForward& problem, const Queue& queue, Workspace& workspace) {
-  with_channel_kernels(problem, {problem.y}, false, queue,
+  with_channel_kernels(problem, {problem.x, problem.skip, problem.y}, queue,
                        [&](const auto& kernels) { run_steps(kernels, problem, queue, workspace); });
 }
 

@@ -1,4 +1,5 @@
-// Chooses the kernels for a channel norm: planar or interleaved, in packs or one by one.
+// Chooses the kernels for a channel norm: planar or interleaved, plain or fused, in packs or one by
+// one.
 #pragma once
 
 #include <initializer_list>
@@ -10,32 +11,35 @@ namespace pynorm::cuda {
 
 // Calls function(kernels) with those that suit x and the other full-size arrays. Whatever dtype
 // those have, the arithmetic is that of x, or ReLU could change its mind on the way back.
-template <class Function>
-void with_channel_kernels(const ChannelProblem& problem, std::initializer_list<Vector> others,
-                          bool backward, const Queue& queue, Function function) {
+template <class Problem, class Function>
+void with_channel_kernels(const Problem& problem, std::initializer_list<Vector> arrays,
+                          const Queue& queue, Function function) {
   const ChannelShape& shape = problem.shape;
-  const int width = pack_bytes / size_of_float(problem.x.dtype);
   const bool interleaved = is_interleaved(problem);
-  bool one_dtype = true, aligned = !misalignment(problem.x.data);
-  for (const Vector& other : others) {
-    one_dtype &= other.dtype == problem.x.dtype;
-    aligned &= !misalignment(other.data);
+  bool fused = has_fused_stages(problem), aligned = true, has_float64 = false;
+  for (const Vector& array : arrays) {
+    if (!array.data) continue;
+    fused |= array.dtype != problem.x.dtype;
+    has_float64 |= array.dtype == DType::float64;
+    aligned &= !misalignment(array.data);
   }
+  const int width = fused ? FusedPacks::width : pack_bytes / size_of_float(problem.x.dtype);
   aligned &= interleaved ? Matrix(shape, width).has_whole_packs : shape.inner % width == 0;
 
-  Packing packing = Packing::one_by_one;
-  if (one_dtype && aligned) {
-    packing = Packing::aligned;
-  } else if (one_dtype && !interleaved && shape.inner >= launch_table.shortest_unaligned) {
-    packing = Packing::unaligned;
-  }
-  with_access(problem.x.dtype, packing, [&](auto access) {
+  const auto choose = [&](auto access) {
     using A = typename decltype(access)::type;
     if constexpr (!A::unaligned) {
-      if (interleaved) return function(Interleaved<A>(problem, backward, queue));
+      if (interleaved) return function(Interleaved<A>(problem, queue));
     }
-    function(Planar<A>(problem, backward, queue));
-  });
+    function(Planar<A>(problem, queue));
+  };
+  if (fused) return with_fused_access(problem.x.dtype, aligned && !has_float64, choose);
+  const bool splices = !interleaved && shape.inner >= launch_table.shortest_unaligned;
+  with_access(problem.x.dtype,
+              aligned   ? Packing::aligned
+              : splices ? Packing::unaligned
+                        : Packing::one_by_one,
+              choose);
 }
 
 }  // namespace pynorm::cuda

@@ -150,35 +150,22 @@ auto kernel_for([[maybe_unused]] const FeatureForward& problem) {
 }
 
 template <class Tile, class P, bool Columns>
-void launch(FeatureForward problem, const FeaturePlan& plan, const Queue& queue,
+void launch(const FeatureForward& problem, const FeaturePlan& plan, const Queue& queue,
             Workspace& workspace) {
   using Real = typename Tile::Access::Real;
   const FeatureShape& shape = problem.shape;
-  const Grid grid =
-      ForwardTeam<Tile, Columns>::grid(plan.teams, plan.rounds.count * Tile::bytes_per_round);
+  const Grid grid = ForwardTeam<Tile, Columns>::grid(
+      plan.teams, plan.rounds.count * Tile::bytes_per_round(problem.x.dtype));
   const Parameters<P> parameters{
       usable_parameter<P>(problem.weight, shape.reduced, queue, workspace),
       usable_parameter<P>(problem.bias, shape.reduced, queue, workspace),
       static_cast<Real>(problem.weight_offset),
       launch_table.prefetch_parameters && grid.blocks <= queue.device().multiprocessors};
-  StatisticsPlan<Real> statistics({problem.scaling, problem.mean, problem.rstd}, shape.reduced);
-  const auto launch_step = [&](Step step) {
-    statistics.step = step;
-    queue.launch(kernel_for<Tile, P, Columns>(problem), grid, problem, plan, parameters,
-                 statistics);
-  };
-  if (!plan.teams.split) return launch_step(Step::whole);
-
-  const ChannelShape partials = plan.partials(shape);
-  std::tie(statistics.partials, statistics.normalizers) =
-      take_arrays<Moments, Normalizer<Real>>(workspace, entries(partials), partials.samples);
-  launch_step(Step::reduce);
-  merge_moments(statistics, partials, shape.reduced, queue);
-  if (problem.residual.data) {  // the sum is made, perhaps in the place of x
-    problem.x = problem.total;
-    problem.residual = {};
-  }
-  launch_step(Step::apply);
+  run_forward_steps<Real>(problem, plan, queue, workspace,
+                          [&](const FeatureForward& step, const StatisticsPlan<Real>& statistics) {
+                            queue.launch(kernel_for<Tile, P, Columns>(problem), grid, step, plan,
+                                         parameters, statistics);
+                          });
 }
 
 // The size of a row's team depends on its width alone, and so do the bits of its y.
@@ -201,7 +188,8 @@ void launch_rows(const FeatureForward& problem, const Queue& queue, Workspace& w
                  : launch<RegisterTile<A, 4>, P, false>(problem, plan, queue, workspace);
     }
   }
-  const TileNeeds needs{rounds_for<A>(launch_table.tile_packs), sizeof(typename A::Held)};
+  const TileNeeds needs{rounds_for<A>(launch_table.tile_packs, problem.x.dtype),
+                        sizeof(typename A::Held)};
   const Teams teams =
       plan_tile_teams<ForwardTeam<SharedTile<A>, false>>(rows, needs, queue.device(), lanes).teams;
   launch<SharedTile<A>, P, false>(problem, {shape, A::width, teams}, queue, workspace);
@@ -211,14 +199,21 @@ template <class A, class P>
 void launch_either(const FeatureForward& problem, const Queue& queue, Workspace& workspace) {
   if (problem.shape.rows) return launch_rows<A, P>(problem, queue, workspace);
   const FeaturePlan plan =
-      plan_columns<A>(problem.shape, 1, launch_table.column_packs, queue.device());
+      plan_columns<A>(problem.shape, sizeof(typename A::Held),
+                      rounds_for<A>(launch_table.column_packs, problem.x.dtype), queue.device());
   launch<SharedTile<A>, P, true>(problem, plan, queue, workspace);
 }
 
 }  // namespace
 
 void run(const FeatureForward& problem, const Queue& queue, Workspace& workspace) {
-  with_feature_access(problem, {problem.residual, problem.total, problem.y}, [&](auto access) {
+  const FeatureOperands operands{problem.residual, problem.total, problem.y};
+  const bool is_plain_affine =
+      problem.scaling.centred ? !problem.weight_offset : !problem.bias.data;
+  if (!is_plain_affine || needs_fused_kernel(problem, operands)) {
+    return run_fused(problem, queue, workspace);
+  }
+  with_feature_access(problem, operands, [&](auto access) {
     using A = typename decltype(access)::type;
     using Stored = typename A::Stored;
     if (is_usable_as<Stored>(problem.weight) && is_usable_as<Stored>(problem.bias)) {

@@ -12,9 +12,7 @@ constexpr int rows_in_flight = A::width == 1 ? 8 : 4;
 
 // z = deviation * gain + shift, with weight and bias folded in.
 template <class Real>
-__device__ __forceinline__ Normalizer<Real> folded(Normalizer<Real> balanced,
-                                                   const ChannelParameters& parameters) {
-  const auto affine = parameters.as<Real>();
+__device__ __forceinline__ Normalizer<Real> folded(Normalizer<Real> balanced, Affine<Real> affine) {
   return {balanced.scale, balanced.centre, balanced.gain * affine.weight, affine(balanced.shift)};
 }
 
@@ -101,11 +99,13 @@ __global__ void __launch_bounds__(strip_block, 3)
   }
 }
 
-// Calls prepare() once the first rows are in flight, and visit(round, packs) for each of a thread's
-// rows, with its pack of each array.
+// Calls prepare() once the first rows are in flight, and visit(round, first, last, skip) for each
+// of a thread's rows, with its pack of each array. A plain kernel keeps the rows in registers.
 template <class A, int Arrays, class Prepare, class Visit>
-__device__ __forceinline__ void stream_rows(const Strip<A>& strip, const Vector (&arrays)[Arrays],
-                                            Prepare prepare, Visit visit) {
+__device__ __forceinline__ std::enable_if_t<!A::fused> stream_rows(const Strip<A>& strip,
+                                                                   const Vector (&arrays)[Arrays],
+                                                                   Vector /*skip*/, Prepare prepare,
+                                                                   Visit visit) {
   constexpr int at_once = rows_in_flight<A>;
   typename A::Held packs[Arrays][at_once];
   const auto load = [&](int first) {
@@ -119,13 +119,42 @@ __device__ __forceinline__ void stream_rows(const Strip<A>& strip, const Vector 
 #pragma unroll
     for (int n = 0; n < at_once; ++n) {
       if (n >= strip.share.packs - first) break;
-      visit(first + n, packs[0][n], packs[Arrays - 1][n]);
+      visit(first + n, packs[0][n], packs[Arrays - 1][n], typename A::Held{});
     }
   }
 }
 
+// A fused kernel keeps them in tiles, where a 16-bit array takes half the room of a float32 one.
+template <class A, int Arrays, class Prepare, class Visit>
+__device__ __forceinline__ std::enable_if_t<A::fused> stream_rows(const Strip<A>& strip,
+                                                                  const Vector (&arrays)[Arrays],
+                                                                  Vector skip, Prepare prepare,
+                                                                  Visit visit) {
+  const int at_once = strip.tile_rows();
+  int first = 0;
+#pragma unroll 1
+  do {
+    const Share share{min(strip.share.packs - first, at_once), A::width, A::width};
+    const auto rest_of = [&](Vector array) {
+      Line<A> line = strip.line(array);
+      line.skip_rounds(first);
+      return line;
+    };
+    char* shared = shared_memory();
+    SharedTile<A> x(share, at_once, shared, arrays[0].dtype);
+    SharedTile<A> last =
+        Arrays == 1 ? x : SharedTile<A>(share, at_once, shared, arrays[Arrays - 1].dtype);
+    OptionalTile<A> skips(share, at_once, shared, skip);
+    x.request(rest_of(arrays[0])), skips.request(rest_of(skip));
+    if (Arrays > 1) last.request(rest_of(arrays[Arrays - 1]));
+    if (first == 0) prepare();
+    x.await();
+    x.each([&](int n, int) { visit(first + n, x[n], last[n], skips[n]); });
+  } while ((first += at_once) < strip.share.packs);
+}
+
 template <class A, class Real = typename A::Real>
-__global__ void __launch_bounds__(strip_block, 3)
+__global__ void __launch_bounds__(strip_block, A::fused ? 2 : 3)
     interleaved_output_kernel(const ChannelForward problem, const StripPlan plan,
                               const Activator<A> activator,
                               const Normalizer<Real>* const normalizers) {
@@ -138,19 +167,20 @@ __global__ void __launch_bounds__(strip_block, 3)
   const auto prepare = [&] {
     Normalizer<Real> mine;
     if (strip.keeps_a_column()) {
-      const ChannelParameters parameters(problem, column.channel, column.group);
+      const ChannelParameters<A> parameters(problem, column);
       const auto normalize = load_whole<Normalizer<Real>>(normalizers + column.statistic);
-      mine = folded(normalize.balanced(), parameters);
+      mine = folded(normalize.balanced(), parameters.affine());
     }
     strip.from_keepers(mine, to_z);
   };
-  stream_rows(strip, {problem.x}, prepare, [&](int round, const auto& x, const auto&) {
-    Real z[A::width];
+  stream_rows(strip, {problem.x}, problem.skip, prepare,
+              [&](int round, const auto& x, const auto&, const auto& skip) {
+                Real z[A::width];
 #pragma unroll
-    for (int i = 0; i < A::width; ++i) z[i] = to_z[i](x[i]);
-    activator.forward(z);
-    y.store(round, A::width, z);
-  });
+                for (int i = 0; i < A::width; ++i) z[i] = to_z[i](x[i]);
+                activator.forward(z, skip);
+                y.store(round, A::width, z);
+              });
 }
 
 template <class Real>
@@ -174,22 +204,23 @@ __global__ void __launch_bounds__(strip_block, 2)
   const auto prepare = [&] {
     Normalizer<Real> mine;
     if (strip.keeps_a_column()) {
-      const ChannelParameters parameters(problem, column.channel, column.group);
+      const ChannelParameters<A> parameters(problem, column);
       normalize = balanced_normalizer<Real>(problem, column);
-      mine = folded(normalize, parameters);
+      mine = folded(normalize, parameters.affine());
     }
     strip.from_keepers(mine, to_z);
   };
   Real sums[2][width] = {}, totals[2];
-  stream_rows(strip, {problem.x, problem.dy}, prepare, [&](int, const auto& x, const auto& dy) {
+  const auto add = [&](int, const auto& x, const auto& dy, const auto& skip) {
     Real deviations[width], g[width];
 #pragma unroll
     for (int i = 0; i < width; ++i) deviations[i] = to_z[i].deviation(x[i]), g[i] = dy[i];
-    activator.backward(g, [&](int i) { return to_z[i](x[i]); });
+    activator.backward(g, skip, [&](int i) { return to_z[i](x[i]); });
 #pragma unroll
     for (int i = 0; i < width; ++i)
       sums[0][i] += g[i], sums[1][i] = fma(g[i], deviations[i], sums[1][i]);
-  });
+  };
+  stream_rows(strip, {problem.x, problem.dy}, needed_skip(problem), prepare, add);
   strip.sum_down(sums, totals);
   totals[1] = fma(totals[1], normalize.gain, totals[0] * normalize.shift);
   if (strip.keeps_a_column()) partials.store(column.partial, totals);
@@ -217,10 +248,10 @@ __global__ void __launch_bounds__(strip_block, 2)
   const auto prepare = [&] {
     ToDx<Real> mine{};
     if (strip.keeps_a_column()) {
-      const ChannelParameters parameters(problem, column.channel, column.group);
-      const auto correct = problem.frozen ? Correction<Real>{} : corrections[column.statistic];
+      const ChannelParameters<A> parameters(problem, column);
+      const auto correct = corrections ? corrections[column.statistic] : Correction<Real>{};
       const auto normalize = balanced_normalizer<Real>(problem, column);
-      const auto to_z = folded(normalize, parameters);
+      const auto to_z = folded(normalize, parameters.affine());
       mine = {to_z.scale,
               to_z.centre,
               to_z.gain,
@@ -230,24 +261,29 @@ __global__ void __launch_bounds__(strip_block, 2)
     }
     strip.from_keepers(mine, to_dx);
   };
-  stream_rows(strip, {problem.x, problem.dy}, prepare,
-              [&](int round, const auto& x, const auto& dy) {
-                Real values[width], corrections[width];
+  const auto apply = [&](int round, const auto& x, const auto& dy, const auto& skip) {
+    Real values[width], corrections[width];
 #pragma unroll
-                for (int i = 0; i < width; ++i) {
-                  values[i] = dy[i];
-                  // Frozen statistics need none, and an x that is not finite must not spoil dx.
-                  corrections[i] = problem.frozen ? 0
-                                                  : fma(to_dx[i].to_z().deviation(x[i]),
-                                                        to_dx[i].slope, to_dx[i].constant);
-                }
-                activator.backward(values, [&](int i) { return to_dx[i].to_z()(x[i]); });
+    for (int i = 0; i < width; ++i) {
+      values[i] = dy[i];
+      // Frozen statistics need none, and an x that is not finite must not spoil dx.
+      corrections[i] =
+          problem.frozen ? 0
+                         : fma(to_dx[i].to_z().deviation(x[i]), to_dx[i].slope, to_dx[i].constant);
+    }
+    activator.backward(values, skip, [&](int i) { return to_dx[i].to_z()(x[i]); });
+    if (A::fused && problem.dskip.data) {
+      auto dskip = Pack<Real, width>::from(values);
+      store_or_add(strip.line(problem.dskip), problem.accumulate_dskip, strip.share, round, width,
+                   dskip.values);
+      if (!problem.dx.data) return;
+    }
 #pragma unroll
-                for (int i = 0; i < width; ++i)
-                  values[i] = fma(values[i], to_dx[i].gain, corrections[i]) * to_dx[i].scale;
-                if (problem.accumulate_dx) dx.add_to(strip.share, round, values);
-                dx.store(round, width, values);
-              });
+    for (int i = 0; i < width; ++i)
+      values[i] = fma(values[i], to_dx[i].gain, corrections[i]) * to_dx[i].scale;
+    store_or_add(dx, problem.accumulate_dx, strip.share, round, width, values);
+  };
+  stream_rows(strip, {problem.x, problem.dy}, needed_skip(problem), prepare, apply);
 }
 
 template <class A>
@@ -255,13 +291,18 @@ class Interleaved {
  public:
   using Real = typename A::Real;
 
-  Interleaved(const ChannelProblem& problem, bool backward, const Queue& queue)
+  // The moments are of x alone, so a plain kernel takes them.
+  Interleaved(const ChannelForward& problem, const Queue& queue)
       : queue_(queue),
         shape_(problem.shape),
-        reducing_(shape_, A::width, reduced_rows()),
-        applying_(shape_, A::width,
-                  (backward ? launch_table.dx_rows : launch_table.output_rows) *
-                      (A::width == 1 ? 4 : 1)) {}
+        reducing_(reducing(A::width == 1 ? 1 : pack_bytes / size_of_float(problem.x.dtype))),
+        applying_(tiled(applying(launch_table.output_rows), problem.x, problem.skip)) {}
+  Interleaved(const ChannelBackward& problem, const Queue& queue)
+      : queue_(queue),
+        shape_(problem.shape),
+        reducing_(tiled(reducing(A::width), problem.x, problem.dy, needed_skip(problem))),
+        applying_(
+            tiled(applying(launch_table.dx_rows), problem.x, problem.dy, needed_skip(problem))) {}
 
   bool holds_a_group() const { return false; }
   ChannelShape moments_shape() const { return reducing_.partials(shape_); }
@@ -269,30 +310,48 @@ class Interleaved {
 
   void launch(const ChannelForward& problem, const StatisticsPlan<Real>& statistics) const {
     if (statistics.step == Step::reduce) {
-      queue_.launch(interleaved_moments_kernel<A>, Strip<A>::grid(reducing_, 3, 1), problem.x,
+      queue_.launch(moments_kernel(problem.x.dtype), reducing_.grid<Real>(3, 1), problem.x,
                     reducing_, statistics.partials, statistics.least_squares);
     } else {
-      queue_.launch(interleaved_output_kernel<A>, Strip<A>::grid(applying_, 0, 4), problem,
-                    applying_, Activator<A>(problem), statistics.normalizers);
+      queue_.launch(interleaved_output_kernel<A>, applying_.grid<Real>(0, 4), problem, applying_,
+                    Activator<A>(problem), statistics.normalizers);
     }
   }
   void launch(const ChannelBackward& problem, Step step, const ChannelSums<Real>& scratch) const {
     if (step == Step::reduce) {
-      queue_.launch(interleaved_sums_kernel<A>, Strip<A>::grid(reducing_, 2, 4), problem, reducing_,
+      queue_.launch(interleaved_sums_kernel<A>, reducing_.grid<Real>(2, 4), problem, reducing_,
                     Activator<A>(problem), scratch.partials);
     } else {
-      queue_.launch(interleaved_dx_kernel<A>, Strip<A>::grid(applying_, 0, 6), problem, applying_,
+      queue_.launch(interleaved_dx_kernel<A>, applying_.grid<Real>(0, 6), problem, applying_,
                     Activator<A>(problem), scratch.corrections);
     }
   }
 
  private:
+  static auto moments_kernel([[maybe_unused]] DType dtype) {
+    if constexpr (A::width == 1) {
+      return interleaved_moments_kernel<OneByOne<Real>>;
+    } else {
+      return dtype == DType::float32   ? interleaved_moments_kernel<Aligned<float>>
+             : dtype == DType::float16 ? interleaved_moments_kernel<Aligned<__half>>
+                                       : interleaved_moments_kernel<Aligned<__nv_bfloat16>>;
+    }
+  }
+
+  template <class... Arrays>
+  static StripPlan tiled(const StripPlan& plan, const Arrays&... arrays) {
+    return A::fused ? plan.with_tiles(bytes_per_round<A>(arrays...)) : plan;
+  }
+
+  StripPlan applying(int rows) const { return {shape_, A::width, rows * (A::width == 1 ? 4 : 1)}; }
+
   // Long walks leave few partial results, but only while there are two waves of blocks or more.
-  int64_t reduced_rows() const {
+  StripPlan reducing(int width) const {
     constexpr int64_t blocks_per_wave = 3, waves = 2;
     const int64_t threads = waves * blocks_per_wave * queue_.device().multiprocessors * strip_block;
-    return std::clamp<int64_t>(entries(shape_) / A::width / threads / 8 * 8,
-                               launch_table.fewest_reduced_rows, launch_table.most_reduced_rows);
+    return {shape_, width,
+            std::clamp<int64_t>(entries(shape_) / width / threads / 8 * 8,
+                                launch_table.fewest_reduced_rows, launch_table.most_reduced_rows)};
   }
 
   const Queue& queue_;

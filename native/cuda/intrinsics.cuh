@@ -70,6 +70,17 @@ __device__ __forceinline__ void start_copy(void* shared, const void* global) {
 #endif
 }
 
+// The same through the L1 cache, for copies that each take half of a 32-byte sector.
+__device__ __forceinline__ void start_cached_copy(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+#else
+  start_copy(shared, global);
+#endif
+}
+
 // Makes a group of the copies started since the last call, and waits for all but the newest groups.
 template <int GroupsLeftInFlight = 0>
 __device__ __forceinline__ void wait_for_copies() {

@@ -50,6 +50,7 @@ struct LaunchTable {
   // Tiles in shared memory: wide rows forward, channels first, and columns.
   PYNORM_CHOICE(tile_packs, 8, 4, 12, 16);
   PYNORM_CHOICE(gradient_tile_packs, 6, 2, 4, 8);
+  PYNORM_CHOICE(fused_row_packs, 12, 4, 8, 16);  // held as float32
   PYNORM_CHOICE(column_packs, 12, 6, 24);
   PYNORM_CHOICE(column_gradient_packs, 6, 3, 12);
   PYNORM_CHOICE(columns_abreast, 8, 16, 32);

@@ -40,13 +40,14 @@ class MergePlan {
   }
 
   struct Group {
+    int64_t sample;
     int64_t number, first;  // within its sample, and where its entries start
     int64_t places;         // none for a team with no group
   };
 
   __device__ __forceinline__ Group group_of(const MergeTeam& team) const {
     const auto [sample, group] = groups_.divide(team.index());
-    return {group, sample * sample_stride_ + group * group_size_.value() * inner_,
+    return {sample, group, sample * sample_stride_ + group * group_size_.value() * inner_,
             team.index() < teams.count ? places_ : 0};
   }
 
@@ -219,14 +220,18 @@ __global__ void __launch_bounds__(merge_block)
   const auto group = plan.group_of(team);
   wait_for_previous_kernel();
 
-  const Scalar group_weight(output.weight_per_group ? output.weight : Vector{}, group.number);
+  // Either a group's sums or each of its channels' are multiplied by a weight.
+  const Vector absent, weights = group.places ? Vector{output.weight} : absent;
+  const int64_t set = group.sample * output.weight.stride;
+  const Real offset = output.weight_offset;
+  const Scalar group_weight(output.weight_per_group ? weights : absent, set + group.number);
   double sums[2] = {};
   plan.template each_place<8>(team, group, [&](int64_t channel, auto walk) {
-    const Scalar weight(output.weight_per_group ? Vector{} : output.weight, channel);
+    const Scalar weight(output.weight_per_group ? absent : weights, set + channel);
     double of_channel[2] = {};
     walk([&](int64_t index) { return job.partials.load(index); },
          [&](const Pack<Real, 2>& entry) { of_channel[0] += entry[0], of_channel[1] += entry[1]; });
-    const double factor = weight.as<Real>(1);
+    const double factor = output.weight_per_group ? 1 : weight.as<Real>(1) + offset;
     sums[0] = fma(of_channel[0], factor, sums[0]), sums[1] = fma(of_channel[1], factor, sums[1]);
   });
   team.sum(sums);
@@ -235,7 +240,7 @@ __global__ void __launch_bounds__(merge_block)
   if (message.values && number == 0) {
     message.store(group.number, count, sums[0], sums[1]);
   } else if (output.corrections) {
-    const double weight = group_weight.as<Real>(1);
+    const double weight = output.weight_per_group ? group_weight.as<Real>(1) + offset : 1;
     output.corrections[team.index()] =
         correction_from<Real>(output.scaling, sums[0] * weight, sums[1] * weight,
                               output.scaling.clamped ? output.rstd[team.index()] : 0);

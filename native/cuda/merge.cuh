@@ -51,7 +51,8 @@ struct SumsOutput {
   Correction<Real>* corrections = nullptr;
   Scaling scaling{};
   const double* rstd = nullptr;
-  Vector weight{};
+  Parameter weight{};
+  Real weight_offset = 0;
   bool weight_per_group = false;
 };
 

@@ -145,11 +145,18 @@ __device__ __forceinline__ bool is_centred(const StatisticsPlan<Real>& plan) {
   return Kind == Norms::features ? plan.output.scaling.centred : Kind != Norms::uncentred;
 }
 
+// Stands for the factors of a gate where a kernel has none.
+struct Ungated {
+  __device__ __forceinline__ Ungated operator()(int /*round*/) const { return {}; }
+  __device__ __forceinline__ float operator[](int /*slot*/) const { return 1; }
+};
+
 // The sums of S statistics over a team's tiles, or over one block's part where the team is split.
-template <Norms Kind, int S, class Tile, class Team, class Real>
+// The pack factors_of(round) multiplies values that have no mean, once they are scaled into range.
+template <Norms Kind, int S, class Tile, class Team, class Real, class Factors>
 __device__ __forceinline__ void sum_deviations(Team& team, Tile& x, Count<Real> count,
                                                const StatisticsPlan<Real>& plan,
-                                               Deviations<Real> (&d)[S]) {
+                                               Deviations<Real> (&d)[S], Factors factors_of) {
   constexpr int N = Kind == Norms::uncentred ? 1 : 2;
   const auto any = [&](auto condition) {
     bool found = false;
@@ -170,8 +177,8 @@ __device__ __forceinline__ void sum_deviations(Team& team, Tile& x, Count<Real> 
     }
     Real sums[S][N] = {};
     sum_tile(x, sums, [&](int round) {
-      return [&, pack = x[round]](int i, Real* sum) {
-        const Real deviation = fma(pack[i], d[i % S].scale, -d[i % S].centre);
+      return [&, pack = x[round], factors = factors_of(round)](int i, Real* sum) {
+        const Real deviation = fma(pack[i], d[i % S].scale, -d[i % S].centre) * factors[i];
         sum[0] = fma(deviation, deviation, sum[0]);
         if constexpr (N == 2) sum[1] += deviation;
       };
@@ -238,11 +245,11 @@ struct Owned {
 
 // What a forward kernel does between requesting x and storing y. Returns false in Step::reduce,
 // which has no y. Only channel norms have running statistics, and may need results `as_stored`.
-template <Norms Kind, int S, class Tile, class Team, class Real>
+template <Norms Kind, int S, class Tile, class Team, class Real, class Factors = Ungated>
 __device__ __forceinline__ bool find_normalizers(Team& team, Tile& x, const Teams& teams,
                                                  const StatisticsPlan<Real>& plan, Owned owned,
                                                  Normalizer<Real> (&normalizers)[S],
-                                                 bool as_stored = false) {
+                                                 bool as_stored = false, Factors factors_of = {}) {
   const Step step = Tile::in_registers ? Step::whole : plan.step;
   if (step == Step::apply) {
 #pragma unroll
@@ -260,7 +267,7 @@ __device__ __forceinline__ bool find_normalizers(Team& team, Tile& x, const Team
   }
   x.await();
   Deviations<Real> d[S];
-  sum_deviations<Kind>(team, x, count, plan, d);
+  sum_deviations<Kind>(team, x, count, plan, d, factors_of);
 #pragma unroll
   for (int s = 0; s < S; ++s) {
     const int64_t index = owned.first + s;

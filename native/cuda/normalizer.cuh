@@ -27,6 +27,10 @@ struct alignas(pack_bytes) Normalizer {
   __device__ __forceinline__ Real operator()(Real x) const {
     return fma(deviation(x), gain, shift);
   }
+  // x̂ of x * factor, where there is no mean. That product itself may be out of range.
+  __device__ __forceinline__ Real operator()(Real x, Real factor) const {
+    return deviation(x) * factor * gain;
+  }
   __device__ __forceinline__ Real times_rstd(Real value) const { return value * gain * scale; }
 
   // The same, with deviations about as large as x̂ and a gain just under 1. Then a weight can be

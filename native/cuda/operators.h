@@ -6,7 +6,9 @@
 namespace pynorm::cuda {
 
 void run(const FeatureForward&, const Queue&, Workspace&);
+void run_fused(const FeatureForward&, const Queue&, Workspace&);
 void run_rows(const FeatureBackward&, const Queue&, Workspace&);
+void run_fused_rows(const FeatureBackward&, const Queue&, Workspace&);
 void run_columns(const FeatureBackward&, const Queue&, Workspace&);
 void run(const ChannelForward&, const Queue&, Workspace&);
 void run(const ChannelBackward&, const Queue&, Workspace&);

@@ -111,6 +111,14 @@ __device__ __forceinline__ To bits_as(const From& from) {
   return to;
 }
 
+template <class T, int N>
+__device__ __forceinline__ Pack<Widened<T>, N> widen(const Pack<T, N>& pack) {
+  Pack<Widened<T>, N> wide;
+#pragma unroll
+  for (int i = 0; i < N; ++i) wide.values[i] = pack[i];
+  return wide;
+}
+
 template <class Values, class Real>
 __device__ __forceinline__ Values pack_of_all(Real value) {
   Real source[pack_bytes];

@@ -61,7 +61,7 @@ struct PlanarPlace {
     const auto statistic = plan.groups.divide(team.index());
     const auto in_team = plan.plane_lanes.divide(team.lane());
     const auto in_group = plan.group_size.divide(in_team.quotient);
-    group = statistic.remainder;
+    sample = has_statistic ? statistic.quotient : 0, group = statistic.remainder;
     channel = group * plan.group_size.value() + in_group.remainder;
     plane = (statistic.quotient * shape.outer + in_group.quotient) * shape.channels + channel;
     lane = in_team.remainder;
@@ -78,7 +78,7 @@ struct PlanarPlace {
 
   const PlanarPlan& plan;
   bool has_statistic, active;
-  int64_t group, channel, plane, lane, first;
+  int64_t sample, group, channel, plane, lane, first;
   Share share;
 };
 
@@ -90,11 +90,13 @@ __global__ void __launch_bounds__(largest_block, 2)
   PlanarTeam<A> team(plan.teams, statistics.step);
   const PlanarPlace<A> place(problem.shape, plan, team);
   char* shared = team.other_shared_memory();
-  SharedTile<A> x(place.share, plan.rounds(), shared);
+  SharedTile<A> x(place.share, plan.rounds(), shared, problem.x.dtype);
+  OptionalTile<A> skip(place.share, plan.rounds(), shared, problem.skip);
   wait_for_previous_kernel();
 
   x.request(place.line(problem.x));
-  const ChannelParameters parameters(problem, place.channel, place.group);
+  if (statistics.step != Step::reduce) skip.request(place.line(problem.skip));
+  const ChannelParameters<A> parameters(problem, place);
   const Owned owned{team.index(), place.has_statistic, place.share.template values<A>()};
   Normalizer<Real> normalize[1];
   const bool signs_matter = problem.activation == Activation::relu;
@@ -103,14 +105,14 @@ __global__ void __launch_bounds__(largest_block, 2)
     return;
   }
 
-  const auto affine = parameters.as<Real>();
+  const auto affine = parameters.affine();
   const Line<A> y = place.line(problem.y);
   x.each([&](int round, int count) {
     const auto pack = x[round];
     Real z[A::width];
 #pragma unroll
     for (int i = 0; i < A::width; ++i) z[i] = affine(normalize[0](pack[i]));
-    activator.forward(z);
+    activator.forward(z, skip[round]);
     y.store(round, count, z);
   });
 }
@@ -129,18 +131,22 @@ __global__ void __launch_bounds__(largest_block, 2)
   PlanarTeam<A> team(plan.teams, step);
   const PlanarPlace<A> place(problem.shape, plan, team);
   char* shared = team.other_shared_memory();
-  SharedTile<A> x(place.share, plan.rounds(), shared), dy(place.share, plan.rounds(), shared);
+  SharedTile<A> x(place.share, plan.rounds(), shared, problem.x.dtype),
+      dy(place.share, plan.rounds(), shared, problem.dy.dtype);
+  OptionalTile<A> skip(place.share, plan.rounds(), shared, needed_skip(problem));
+  const bool with_dx = !A::fused || problem.dx.data;
   wait_for_previous_kernel();
 
   x.request(place.line(problem.x)), dy.request(place.line(problem.dy));
-  const ChannelParameters parameters(problem, place.channel, place.group);
+  skip.request(place.line(problem.skip));
+  const ChannelParameters<A> parameters(problem, place);
   Statistic statistic{0, 1};
   Correction<Real> correct;
   if (place.has_statistic) {
     statistic = read_statistic(problem.mean, problem.rstd, team.index());
-    if (step == Step::apply && !problem.frozen) correct = scratch.corrections[team.index()];
+    if (step == Step::apply && scratch.corrections) correct = scratch.corrections[team.index()];
   }
-  const auto affine = parameters.as<Real>();
+  const auto affine = parameters.affine();
   const Normalizer<Real> normalize = normalizer_for<Real>(statistic);
   // x̂, and dy taken back through the activation.
   struct Terms {
@@ -153,7 +159,7 @@ __global__ void __launch_bounds__(largest_block, 2)
     for (int i = 0; i < A::width; ++i) {
       terms.normalized[i] = normalize(x_pack[i]), terms.dy[i] = dy_pack[i];
     }
-    activator.backward(terms.dy, [&](int i) { return affine(terms.normalized[i]); });
+    activator.backward(terms.dy, skip[round], [&](int i) { return affine(terms.normalized[i]); });
     return terms;
   };
   x.await();
@@ -186,15 +192,18 @@ __global__ void __launch_bounds__(largest_block, 2)
 
   const Line<A> dx = place.line(problem.dx);
   x.each([&](int round, int count) {
-    const Terms terms = terms_of(round);
+    Terms terms = terms_of(round);
     Real values[A::width];
 #pragma unroll
     for (int i = 0; i < A::width; ++i) {
       const Real g = terms.dy[i] * affine.weight;
       values[i] = normalize.times_rstd(problem.frozen ? g : correct(g, terms.normalized[i]));
     }
-    if (problem.accumulate_dx) dx.add_to(place.share, round, values);
-    dx.store(round, count, values);
+    if (with_dx) store_or_add(dx, problem.accumulate_dx, place.share, round, count, values);
+    if (A::fused && problem.dskip.data) {
+      store_or_add(place.line(problem.dskip), problem.accumulate_dskip, place.share, round, count,
+                   terms.dy);
+    }
   });
 }
 
@@ -203,12 +212,12 @@ class Planar {
  public:
   using Real = typename A::Real;
 
-  Planar(const ChannelProblem& problem, bool backward, const Queue& queue)
-      : queue_(queue),
-        shape_(problem.shape),
-        bytes_per_round_((backward ? 2 : 1) * sizeof(typename A::Held)),
-        plan_(
-            plan(problem, backward ? launch_table.gradient_tile_packs : launch_table.tile_packs)) {}
+  Planar(const ChannelForward& problem, const Queue& queue)
+      : Planar(problem, queue, bytes_per_round<A>(problem.x, problem.skip),
+               launch_table.tile_packs) {}
+  Planar(const ChannelBackward& problem, const Queue& queue)
+      : Planar(problem, queue, bytes_per_round<A>(problem.x, problem.dy, needed_skip(problem)),
+               launch_table.gradient_tile_packs) {}
 
   bool holds_a_group() const { return !plan_.teams.split; }
 
@@ -231,11 +240,18 @@ class Planar {
   }
 
  private:
+  Planar(const ChannelProblem& problem, const Queue& queue, size_t bytes_per_round, int packs)
+      : queue_(queue),
+        shape_(problem.shape),
+        bytes_per_round_(bytes_per_round),
+        plan_(plan(problem, packs)) {}
+
   PlanarPlan plan(const ChannelProblem& problem, int packs) const {
     const Device& device = queue_.device();
     const int64_t count = shape_.samples * shape_.groups;
-    TileNeeds needs{rounds_to_fill<A>(rounds_for<A>(packs), entries(shape_), device),
-                    bytes_per_round_};
+    TileNeeds needs{
+        rounds_to_fill<A>(rounds_for<A>(packs, problem.x.dtype), entries(shape_), device),
+        bytes_per_round_};
     needs.must_split = !may_run_whole(problem);
     needs.may_grow = fills_device(count, device);
     const auto [teams, rounds] = plan_tile_teams<PlanarTeam<A>>(

@@ -1,20 +1,10 @@
 // Layer, RMS and L2 norm of rows, backward, in one pass over x and dy. A team takes row after row,
 // with the next one in flight. The weight and the running sums for dweight and dbias stay in
 // registers. Each block leaves those sums as one partial row, and a merge adds the partial rows.
-#include "feature.cuh"
 #include "operators.h"
+#include "row_sums.cuh"
 
 namespace pynorm::cuda {
-
-// A thread's part of a row, of which 128 registers hold five copies and some to spare.
-template <class A>
-constexpr int packs_per_thread = 64 / sizeof(typename A::Real) / A::width;
-template <class A>
-using RowPart = typename A::Real[packs_per_thread<A>][A::width];
-
-// Loads that do not go through shared memory need more registers.
-template <class A>
-constexpr int largest_row_block = A::aligned ? largest_block : 384;
 
 // The way from a team's row to its next, with no multiplication. Where rows are unevenly spaced,
 // some steps carry from the inner axis to the outer.
@@ -120,37 +110,6 @@ class RowsInFlight {
   unsigned turn_ = 0;
 };
 
-// Adds up the sums of a block's teams through shared memory, and stores them as one partial row.
-template <class A, class Real>
-__device__ __forceinline__ void store_partial_row(RowPart<A>& sums, Real* row, int64_t length,
-                                                  const Team<Real, 2>& team, const Teams& teams) {
-  using Sums = Pack<Real, A::width>;
-  constexpr int packs = packs_per_thread<A>;
-  const unsigned members = teams.members, apart = max(teams.members, warp_size);
-  auto* const staged = reinterpret_cast<Sums*>(team.other_shared_memory());
-  auto flat = bits_as<Pack<Real, packs * A::width>>(sums);
-  warp_sum(flat.values, members < warp_size ? warp_size - members : 0);
-  __syncthreads();
-#pragma unroll
-  for (int k = 0; k < packs; ++k) {
-    staged[k * blockDim.x + threadIdx.x] = Sums::from(flat.values + k * A::width);
-  }
-  __syncthreads();
-  // Adjacent threads take adjacent columns.
-#pragma unroll 1
-  for (int k = 0; k < packs; ++k) {
-    const int64_t first = (k * teams.lanes() + int64_t{team.part} * members) * A::width;
-    const Real* const of_round = staged[k * blockDim.x].values;
-#pragma unroll 1
-    for (unsigned i = threadIdx.x; i < members * A::width && first + i < length; i += blockDim.x) {
-      Real total = of_round[i];
-#pragma unroll 1
-      for (unsigned t = apart; t < blockDim.x; t += apart) total += of_round[t * A::width + i];
-      row[first + i] = total;
-    }
-  }
-}
-
 template <class A>
 __device__ __forceinline__ void load_weight(const FeatureBackward& problem,
                                             const FeaturePlace<A, false>& place,
@@ -227,18 +186,9 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
     if (!problem.dx.data) continue;
 
     Correction<Real> correct;
-    if (step == Step::apply) {
-      if (exists) correct = gradient.corrections[current.index];
-    } else {
-      team.sum(sums);
-      correct = gradient.corrector(sums, is_clamped);
-    }
-    if (step == Step::reduce) {
-      if (exists && team.member() == 0) {
-        gradient.parts.store(current.index * plan.teams.parts.value() + team.part, sums);
-      }
+    if (!find_correction(team, plan, step, gradient, current.index, exists, sums, is_clamped,
+                         correct))
       continue;
-    }
 
 #pragma unroll
     for (int k = 0; k < packs; ++k) {
@@ -257,14 +207,7 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
     }
   }
 
-  if (step == Step::reduce) return;
-  const int64_t length = problem.shape.reduced;
-  if (Real* const partials = gradient.parameters.dy) {
-    store_partial_row<A>(dbias, partials + team.batch * length, length, team, plan.teams);
-  }
-  if (Real* const partials = gradient.parameters.dy_normalized) {
-    store_partial_row<A>(dweight, partials + team.batch * length, length, team, plan.teams);
-  }
+  if (step != Step::reduce) store_partial_rows<A>(dbias, dweight, problem, plan, gradient, team);
 }
 
 namespace {
@@ -274,45 +217,12 @@ constexpr size_t shared_bytes_per_thread =
     std::max(RowsInFlight<A>::bytes_per_thread, sizeof(RowPart<A>));
 
 template <class A>
-Teams plan_teams(const FeatureShape& shape, const Device& device) {
-  int largest = largest_row_block<A>;
-  while (largest * (shared_bytes_per_thread<A> + 8) > size_t(device.shared_bytes)) {
-    largest -= 4 * warp_size;
-  }
-  // With no row in flight, several small blocks have to fill each other's waits.
-  const int block = std::min<int>(
-      A::aligned ? launch_table.row_gradient_block : launch_table.unaligned_gradient_block,
-      largest);
-  const int part = A::aligned ? std::min<int>(launch_table.row_gradient_part, largest) : block;
-  const int cluster = std::min<int>(launch_table.cluster, device.max_cluster);
-
-  TeamShape team{lanes_for<A>(shape.reduced, packs_per_thread<A>)};
-  if (team.lanes >
-      (A::aligned ? std::min<int>(launch_table.largest_lone_block, largest) : largest / 2)) {
-    team.split = team.lanes > cluster * largest;
-    team.parts = ceil_div(team.lanes, part);
-    if (!team.split) team.parts = std::min<int64_t>(team.parts, cluster);
-  }
-  // Large blocks leave few partial rows, but few rows are better spread over the device.
-  const int64_t rows = shape.outer * shape.inner;
-  const int64_t spread = round_up(ceil_div(rows, device.multiprocessors) * team.span(), warp_size);
-  return {rows, team, static_cast<int>(std::min<int64_t>(spread, block))};
-}
-
-// As few as keep the device full, in whole waves of blocks with equal shares.
-int64_t count_partial_rows(const Teams& teams, int64_t resident_blocks, DType dtype) {
-  // Beyond this many rows for a team, rounding in its running sums could near the accuracy bound.
-  const int64_t most_rows = size_of_float(dtype) == 2 ? 1024 : 64;
-  const int64_t wave = std::max<int64_t>(resident_blocks / teams.parts.value(), 1);
-  const int64_t rows = round_up(ceil_div(teams.batches, most_rows), wave);
-  return ceil_div(teams.batches, ceil_div(teams.batches, rows));
-}
-
-template <class A>
 void launch(Tag<A>, const FeatureBackward& problem, const Queue& queue, Workspace& workspace) {
   using Real = typename A::Real;
   const auto kernel = rows_backward_kernel<A>;
-  const FeaturePlan plan(problem.shape, A::width, plan_teams<A>(problem.shape, queue.device()));
+  const FeaturePlan plan(
+      problem.shape, A::width,
+      plan_row_teams<A>(problem.shape, shared_bytes_per_thread<A>, queue.device()));
   Grid grid = Team<Real, 2>::grid(plan.teams, shared_bytes_per_thread<A>);
   const int64_t partial_rows = count_partial_rows(
       plan.teams, queue.resident_blocks(reinterpret_cast<const void*>(kernel), grid),
@@ -330,7 +240,11 @@ void launch(Tag<A>, const FeatureBackward& problem, const Queue& queue, Workspac
 }  // namespace
 
 void run_rows(const FeatureBackward& problem, const Queue& queue, Workspace& workspace) {
-  with_feature_access(problem, {problem.dy, problem.dtotal, problem.dx},
+  const FeatureOperands operands{problem.dy, problem.dtotal, problem.dx};
+  if (problem.dx_copy.data || needs_fused_kernel(problem, operands)) {
+    return run_fused_rows(problem, queue, workspace);
+  }
+  with_feature_access(problem, operands,
                       [&](auto access) { launch(access, problem, queue, workspace); });
 }
 

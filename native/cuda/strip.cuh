@@ -41,6 +41,7 @@ struct Matrix {
 struct StripPlan {
   StripPlan(const ChannelShape& shape, int width, int64_t rows_per_thread)
       : matrix(shape, width),
+        width(width),
         groups(shape.groups),
         packs(matrix.columns / width),
         inner(shape.inner),
@@ -56,7 +57,22 @@ struct StripPlan {
     walks = shape.samples * chunks.value() * packs.value();
   }
 
-  int64_t blocks() const { return ceil_div(walks, strip_block / down); }
+  // For so many calls of a Strip's sum_down(), and values of its from_keepers().
+  template <class Real>
+  Grid grid(int sums, int shared_values) const {
+    const size_t staged = sums * (strip_block + down) + shared_values * strip_block / down;
+    return {ceil_div(walks, strip_block / down), strip_block, 1,
+            staged * width * sizeof(Real) + tile_bytes * strip_block};
+  }
+
+  // For a kernel that streams through tiles, which take so many bytes for each row.
+  StripPlan with_tiles(size_t bytes_per_row) const {
+    constexpr int most_bytes = 160, most_rows = 8;  // the oldest cards have no room for more
+    StripPlan tiled = *this;
+    tiled.tile_rows = std::min<int>(most_bytes / std::max<size_t>(bytes_per_row, 1), most_rows);
+    tiled.tile_bytes = tiled.tile_rows * bytes_per_row;
+    return tiled;
+  }
 
   // One partial result per chunk and column.
   ChannelShape partials(const ChannelShape& shape) const {
@@ -64,10 +80,13 @@ struct StripPlan {
   }
 
   Matrix matrix;
+  int width;
   int64_t groups;
   Divisor packs, chunks, inner, channels, group_size;
   int64_t walks;  // one for each sample, chunk and pack of columns
   int chunk_rows, down, down_log2, across_log2;
+  // Fused kernels alone: the rows of a thread's tiles, and its bytes for all of those.
+  int tile_rows = 0, tile_bytes = 0;
 };
 
 // One pack of columns in one chunk of rows.
@@ -94,7 +113,7 @@ struct Column {
   int64_t partial;  // its place among the partial results
   int64_t first;    // element
   int rows;
-  int64_t channel, group, statistic;
+  int64_t sample, channel, group, statistic;
 };
 
 // A thread's view of its block's strip. All threads of the block must make the same calls.
@@ -105,12 +124,6 @@ class Strip {
   using Staged = Pack<Real, A::width>;
 
  public:
-  // For so many calls of sum_down(), and values of from_keepers().
-  static Grid grid(const StripPlan& plan, int sums, int shared_values) {
-    const size_t packs = sums * (strip_block + plan.down) + shared_values * strip_block / plan.down;
-    return {plan.blocks(), strip_block, 1, packs * sizeof(Staged)};
-  }
-
   // Applying starts where reducing ended, on what is still in the L2 cache.
   __device__ __forceinline__ Strip(const StripPlan& plan, Step step)
       : plan_(plan),
@@ -120,11 +133,15 @@ class Strip {
     const Walk<A> walk(plan, first_walk_ + side());
     share = {(walk.rows + plan.down - 1 - level()) >> plan.down_log2, A::width, A::width};
     first_ = walk.first + level() * plan.matrix.columns;
+    if (A::fused) free_ += plan.tile_bytes * strip_block / sizeof(Staged);
   }
 
   __device__ __forceinline__ Line<A> line(Vector array) const {
     return {array, first_, plan_.matrix.columns << plan_.down_log2, 0};
   }
+
+  // The tiles are at the start of shared memory.
+  __device__ __forceinline__ int tile_rows() const { return plan_.tile_rows; }
 
   __device__ __forceinline__ bool keeps_a_column() const {
     return threadIdx.x < across() * A::width && first_walk_ + threadIdx.x / A::width < plan_.walks;
@@ -136,7 +153,12 @@ class Strip {
     const int64_t plane = plan_.inner.divide(walk.column + slot).quotient;
     const int64_t channel = plan_.channels.divide(plane).remainder;
     const int64_t group = plan_.group_size.divide(channel).quotient;
-    return {first_walk_ * A::width + threadIdx.x, walk.first + slot, walk.rows, channel, group,
+    return {first_walk_ * A::width + threadIdx.x,
+            walk.first + slot,
+            walk.rows,
+            walk.sample,
+            channel,
+            group,
             walk.sample * plan_.groups + group};
   }
 

@@ -15,7 +15,8 @@ class RegisterTile {
   using Access = A;
   using Held = typename A::Held;
   static constexpr bool in_registers = true;
-  static constexpr size_t bytes_per_round = 0;
+
+  static constexpr size_t bytes_per_round(DType) { return 0; }
 
   __device__ __forceinline__ RegisterTile(const Share& share, int /*rounds*/, char*& /*shared*/)
       : share(share) {}
@@ -58,10 +59,13 @@ class SharedTile {
   using Access = A;
   using Held = typename A::Held;
   static constexpr bool in_registers = false;
-  static constexpr size_t bytes_per_round = sizeof(Held);
+
+  // For an array of this dtype.
+  static constexpr size_t bytes_per_round(DType) { return sizeof(Held); }
 
   // Takes its memory from `shared`. All threads of a block have the same `rounds`.
-  __device__ __forceinline__ SharedTile(const Share& share, int rounds, char*& shared)
+  __device__ __forceinline__ SharedTile(const Share& share, int rounds, char*& shared,
+                                        DType /*room*/ = DType::float32)
       : share(share), rounds_(rounds), slots_(reinterpret_cast<Held*>(shared) + threadIdx.x) {
     shared += rounds * blockDim.x * sizeof(Held);
   }
@@ -82,6 +86,9 @@ class SharedTile {
   }
   __device__ __forceinline__ void set(int round, const Held& pack) { *slot(round) = pack; }
 
+  // The same slots, for what a stage makes of their values.
+  __device__ __forceinline__ SharedTile widened() const { return *this; }
+
   // With `Together`, whole warps go through every round whatever the alignment.
   template <bool Together = A::unaligned, class Visit>
   __device__ __forceinline__ void each(Visit visit) const {
@@ -93,7 +100,7 @@ class SharedTile {
 
   template <class Visit>
   __device__ __forceinline__ void each_with(const Line<A>& line, Visit visit) const {
-    constexpr int in_flight = A::width == 1 ? 8 : A::unaligned ? 2 : 4;
+    constexpr int in_flight = A::width == 1 && !A::fused ? 8 : A::unaligned ? 2 : 4;
     // Unaligned loads take twice the registers, so the L2 cache has to keep the rest in flight.
     if constexpr (A::unaligned) {
 #pragma unroll 1

@@ -1,6 +1,7 @@
 // Sizes the teams whose tiles are in shared memory, so that a statistic stays on chip if it can.
 #pragma once
 
+#include "fused_access.cuh"
 #include "launch_table.h"
 #include "team.cuh"
 
@@ -9,10 +10,11 @@ namespace pynorm::cuda {
 // Beyond this, rounding in a thread's sums could near the accuracy bound.
 constexpr int most_rounds = 32;
 
-// The rounds that take as many bytes as so many 16-byte packs.
+// The rounds of an array of `dtype` that take as many bytes as so many 16-byte packs.
 template <class A>
-int rounds_for(int packs) {
-  return std::min<int>(packs * pack_bytes / sizeof(typename A::Held), most_rounds);
+int rounds_for(int packs, DType dtype) {
+  return std::clamp<int>(packs * pack_bytes / SharedTile<A>::bytes_per_round(dtype), 1,
+                         most_rounds);
 }
 
 // Fewer rounds than usual where an array would otherwise leave much of the device idle.
@@ -34,6 +36,7 @@ struct TileNeeds {
   int largest = largest_block;
   bool must_split = false;  // something other than this launch has a part in the statistics
   bool may_grow = true;     // into blocks larger than usual, rather than split
+  bool may_cluster = true;
 };
 
 // A span of several warps gets a block to itself. So a vote in a warp is enough to tell whether all
@@ -54,7 +57,8 @@ template <class Team, class LanesFor>
 TileTeams plan_tile_teams(int64_t count, const TileNeeds& needs, const Device& device,
                           LanesFor lanes_for) {
   const int usual = std::min<int>(launch_table.tile_block, needs.largest);
-  const int cluster = std::min<int>(launch_table.cluster, device.max_cluster);
+  const int cluster =
+      std::min<int>(launch_table.cluster, needs.may_cluster ? device.max_cluster : 1);
   const size_t room = std::min(launch_table.tile_kilobytes * 1024, device.shared_bytes);
   const auto fits = [&](const Teams& teams, int rounds) {
     return Team::grid(teams, rounds * needs.bytes_per_round).shared_bytes <= room;

@@ -174,6 +174,10 @@ class ndarray:
     def reshape(self, shape):
         return self._view(self.host.reshape(shape))
 
+    def view(self, dtype):
+        assert np.dtype(dtype).itemsize == self.dtype.itemsize
+        return ndarray(self.shape, dtype, self.data, self.strides)
+
     def __getitem__(self, index):
         return self._view(self.host[index])
 
@@ -232,6 +236,10 @@ class Foreign:
 
 def empty(shape, dtype):
     return ndarray(shape, dtype, alloc(int(np.prod(shape)) * np.dtype(dtype).itemsize))
+
+
+def full(shape, value, dtype):
+    return array(np.full(shape, value, dtype))
 
 
 def empty_like(model, dtype):

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #undef __global__
 #undef __device__
@@ -86,6 +87,13 @@ inline float __uint_as_float(uint32_t bits) {
   return value;
 }
 
+inline int __float2int_rn(float value) { return isnan(value) ? 0 : static_cast<int>(rintf(value)); }
+
+// Fibers take turns on one host thread, so nothing comes between the load and the store.
+inline unsigned atomicMax(unsigned* address, unsigned value) {
+  return std::exchange(*address, max(*address, value));
+}
+
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
@@ -110,6 +118,7 @@ inline float quick_rsqrt(float x) { return 1 / sqrtf(flushed(x)); }
 
 using emulator::send_word, emulator::start_copy, emulator::wait_for_previous_kernel,
     emulator::wait_for_words;
+inline void start_cached_copy(void* shared, const void* global) { start_copy(shared, global); }
 template <int GroupsLeftInFlight = 0>
 void wait_for_copies() {
   emulator::wait_for_copies(GroupsLeftInFlight);
