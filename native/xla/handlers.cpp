@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "backend.h"
+#include "cpu/huge_pages.h"
 #include "runtime.h"
 #include "shapes.h"
 #include "tracing.h"
@@ -127,6 +128,11 @@ void run(const ffi::CallFrame& frame, const Context& context) {
 
 template <class Arrays>
 void run_on_cpu(const ffi::CallFrame& frame) {
+  for (int64_t i = 0; i < frame.results.count; ++i) {
+    Array whole;
+    view(*frame.results.items[i], 0, whole);
+    cpu::ask_for_huge_pages(whole.data, element_count(whole) * size_of(whole.dtype));
+  }
   const Runtime runtime(frame);
   Threads threads(runtime);
   run<Arrays>(frame, {&cpu_backend()});

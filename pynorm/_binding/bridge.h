@@ -2,7 +2,6 @@
 #pragma once
 
 #include <Python.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -133,15 +132,5 @@ struct CallbackExchange final : Exchange {
   void* owner = nullptr;
   int ranks = 1;
 };
-
-// Faulting in a large fresh array one small page at a time costs more than normalizing it.
-inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + bytes) & -kHugePage;
-  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 }  // namespace pynorm::bridge

@@ -9,6 +9,9 @@ from libcpp.vector cimport vector
 
 cdef extern from "bridge.h" namespace "pynorm::bridge":
     void translate()
+
+
+cdef extern from "cpu/huge_pages.h" namespace "pynorm::cpu":
     void ask_for_huge_pages(void* data, size_t bytes)
 
 

@@ -12,7 +12,7 @@ from pynorm._binding._libraries import DTYPES, missing, unsupported_dtype
 from pynorm.jax._call import MEAN, MESSAGES, RSTD, RUNNING, Arrays, Call, Y
 from pynorm.jax._gradients import forward_and_save, gradients
 from pynorm.jax._primitive import run, varying_alike
-from pynorm.jax._ranks import with_messages
+from pynorm.jax._ranks import Ranks, ranks_along, with_messages
 
 
 def as_array(name: str, value: Any) -> jax.Array:
@@ -31,7 +31,7 @@ def forward(
     results: tuple[str, ...],
     x: Any,
     *,
-    axis_name: Hashable | None = None,
+    axis_name: Hashable = (),
     **optional: Any,
 ) -> Arrays:
     """`optional` has the other inputs, by their names in the core's table."""
@@ -40,9 +40,9 @@ def forward(
     for name in inputs.keys() & {*RUNNING, "scale"}:
         inputs[name] = jax.lax.stop_gradient(inputs[name])
     call = Call(_core.xla_options(norm, inputs["x"].ndim), results)
-    if axis_name is not None and call.uses_batch_statistics and jax.lax.axis_size(axis_name) > 1:
+    if call.uses_batch_statistics and (ranks := ranks_along(axis_name)):
         _check(call, {**inputs, MESSAGES: None})
-        return _synchronized(call, axis_name, inputs)
+        return _synchronized(call, ranks, inputs)
     _check(call, inputs)
     if "residual" in inputs:  # it shares x's gradient, whose type has the explicit sharding
         inputs["residual"] = _sharded_like(inputs["residual"], inputs["x"])
@@ -65,10 +65,10 @@ def _sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
     )
 
 
-def _synchronized(call: Call, axis_name: Hashable, inputs: Arrays) -> Arrays:
+def _synchronized(call: Call, ranks: Ranks, inputs: Arrays) -> Arrays:
     running = {name: inputs[name] for name in RUNNING if name in inputs}
     others = varying_alike({name: array for name, array in inputs.items() if name not in running})
-    y, messages = _with_all_ranks(call.but(results=(Y,)), axis_name, others)
+    y, messages = _with_all_ranks(call.but(results=(Y,)), ranks, others)
     if not running:
         return {Y: y}
     # As a rank with no samples updates them. JAX then knows them to be the same on every rank.
@@ -78,20 +78,20 @@ def _synchronized(call: Call, axis_name: Hashable, inputs: Arrays) -> Arrays:
 
 # A custom_vjp, since its backward pass can still name an axis of vmap.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_all_ranks(call: Call, axis_name: Hashable, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
-    inputs = with_messages(run, call, inputs, axis_name)
+def _with_all_ranks(call: Call, ranks: Ranks, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
+    inputs = with_messages(run, call, inputs, ranks)
     return run(call, inputs)[Y], inputs[MESSAGES]
 
 
-def _forward_with_all_ranks(call: Call, axis_name: Hashable, inputs: Arrays) -> Any:
-    inputs = with_messages(run, call, inputs, axis_name)
+def _forward_with_all_ranks(call: Call, ranks: Ranks, inputs: Arrays) -> Any:
+    inputs = with_messages(run, call, inputs, ranks)
     results, saved = forward_and_save(call, inputs)
     return (results[Y], saved.pop(MESSAGES)), saved
 
 
-def _backward_with_all_ranks(call: Call, axis_name: Hashable, saved: Arrays, given: Any) -> Any:
+def _backward_with_all_ranks(call: Call, ranks: Ranks, saved: Arrays, given: Any) -> Any:
     wanted = {name: array.dtype for name, array in saved.items() if name not in (MEAN, RSTD)}
-    inputs = with_messages(run, call.but(backward=True), {**saved, "dy": given[0]}, axis_name)
+    inputs = with_messages(run, call.but(backward=True), {**saved, "dy": given[0]}, ranks)
     return (gradients(call, inputs, wanted),)
 
 

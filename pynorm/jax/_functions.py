@@ -22,7 +22,11 @@ def layer_norm(
     weight_offset: float = 0.0,
     dtype: DType = None,
 ) -> Array:
-    """y = (x - mean) * rstd * weight + bias, over `axis`. See `pynorm.layer_norm`."""
+    """y = (x - mean) * rstd * weight + bias, over `axis`. See `pynorm.layer_norm`.
+
+    >>> pynorm.jax.layer_norm([1.0, 3.0], eps=0)
+    Array([-1.,  1.], dtype=float32)
+    """
     norm = _core.layer(axis, eps, weight_offset, dtype)
     return forward(norm, (Y,), x, weight=weight, bias=bias)[Y]
 
@@ -37,7 +41,11 @@ def rms_norm(
     bias: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
-    """y = x * rstd * (weight + weight_offset) + bias, over `axis`. See `pynorm.rms_norm`."""
+    """y = x * rstd * (weight + weight_offset) + bias, over `axis`. See `pynorm.rms_norm`.
+
+    >>> pynorm.jax.rms_norm([2.0, -2.0], [1.0, 3.0], eps=0)
+    Array([ 1., -3.], dtype=float32)
+    """
     norm = _core.rms(axis, eps, weight_offset, dtype)
     return forward(norm, (Y,), x, weight=weight, bias=bias)[Y]
 
@@ -50,7 +58,11 @@ def l2_normalize(
     eps_mode: EpsMode = "add",
     dtype: DType = None,
 ) -> Array:
-    """x with unit length over `axis`. See `pynorm.l2_normalize`."""
+    """x with unit length over `axis`. See `pynorm.l2_normalize`.
+
+    >>> pynorm.jax.l2_normalize([0.0, 4.0], eps=0)
+    Array([0., 1.], dtype=float32)
+    """
     return forward(_core.l2(axis, eps, eps_mode, dtype), (Y,), x)[Y]
 
 
@@ -66,7 +78,11 @@ def add_layer_norm(
     dtype: DType = None,
     total_dtype: DType = None,
 ) -> tuple[Array, Array]:
-    """The layer norm of total = x + residual, and total. See `pynorm.add_layer_norm`."""
+    """The layer norm of total = x + residual, and total. See `pynorm.add_layer_norm`.
+
+    >>> pynorm.jax.add_layer_norm([1.0, 1.0], [0.0, 2.0], eps=0)
+    (Array([-1.,  1.], dtype=float32), Array([1., 3.], dtype=float32))
+    """
     norm = _core.layer(axis, eps, weight_offset, dtype, total_dtype)
     return _added(norm, x, residual, weight, bias)
 
@@ -83,7 +99,11 @@ def add_rms_norm(
     dtype: DType = None,
     total_dtype: DType = None,
 ) -> tuple[Array, Array]:
-    """The RMS norm of total = x + residual, and total. See `pynorm.add_rms_norm`."""
+    """The RMS norm of total = x + residual, and total. See `pynorm.add_rms_norm`.
+
+    >>> pynorm.jax.add_rms_norm([1.0, 0.0], [1.0, 2.0], eps=0)
+    (Array([1., 1.], dtype=float32), Array([2., 2.], dtype=float32))
+    """
     norm = _core.rms(axis, eps, weight_offset, dtype, total_dtype)
     return _added(norm, x, residual, weight, bias)
 
@@ -106,7 +126,11 @@ def gated_rms_norm(
     gate_first: bool = False,
     dtype: DType = None,
 ) -> Array:
-    """RMS norm, with activation(gate) multiplying y or x. See `pynorm.gated_rms_norm`."""
+    """RMS norm, with activation(gate) multiplying y or x. See `pynorm.gated_rms_norm`.
+
+    >>> pynorm.jax.gated_rms_norm([2.0, -2.0], [0.0, 0.0], eps=0, activation="sigmoid")
+    Array([ 0.5, -0.5], dtype=float32)
+    """
     norm = _core.rms(axis, eps, weight_offset, dtype).gated(activation, gate_first)
     return forward(norm, (Y,), x, weight=weight, gate=as_array("gate", gate))[Y]
 
@@ -124,7 +148,11 @@ def quantized_rms_norm(
     weight_offset: float = 0.0,
     total_dtype: DType = None,
 ) -> tuple[Array, ...]:
-    """An 8-bit RMS norm, its scale, and any total. See `pynorm.quantized_rms_norm`."""
+    """An 8-bit RMS norm, its scale, and any total. See `pynorm.quantized_rms_norm`.
+
+    >>> pynorm.jax.quantized_rms_norm([2.0, 2.0], [5.0, 127.0], dtype="int8", eps=0)
+    (Array([  5, 127], dtype=int8), Array([1.], dtype=float32))
+    """
     norm = _core.rms(-1, eps, weight_offset, None, total_dtype).quantized(dtype, block)
     return _quantized(norm, x, weight, bias, residual, scale)
 
@@ -142,7 +170,11 @@ def quantized_layer_norm(
     weight_offset: float = 0.0,
     total_dtype: DType = None,
 ) -> tuple[Array, ...]:
-    """An 8-bit layer norm, its scale, and any total. See `pynorm.quantized_layer_norm`."""
+    """An 8-bit layer norm, its scale, and any total. See `pynorm.quantized_layer_norm`.
+
+    >>> pynorm.jax.quantized_layer_norm([1.0, 3.0], dtype="int8", scale=0.125, eps=0)[0]
+    Array([-8,  8], dtype=int8)
+    """
     norm = _core.layer(-1, eps, weight_offset, None, total_dtype).quantized(dtype, block)
     return _quantized(norm, x, weight, bias, residual, scale)
 
@@ -170,7 +202,11 @@ def group_norm(
     skip: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
-    """Normalizes each sample's groups of adjacent channels. See `pynorm.group_norm`."""
+    """Normalizes each sample's groups of adjacent channels. See `pynorm.group_norm`.
+
+    >>> pynorm.jax.group_norm([[1.0, 3.0, 9.0, 5.0]], 2, eps=0, activation="relu")
+    Array([[0., 1., 1., 0.]], dtype=float32)
+    """
     norm = _core.group(num_groups, channel_axis, eps, activation, weight_offset, dtype)
     return forward(norm, (Y,), x, weight=weight, bias=bias, skip=skip)[Y]
 
@@ -187,7 +223,11 @@ def instance_norm(
     skip: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
-    """Normalizes each sample's channels. See `pynorm.instance_norm`."""
+    """Normalizes each sample's channels. See `pynorm.instance_norm`.
+
+    >>> pynorm.jax.instance_norm([[[1.0, 3.0]]], eps=0)
+    Array([[[-1.,  1.]]], dtype=float32)
+    """
     norm = _core.instance(channel_axis, eps, activation, weight_offset, dtype)
     return forward(norm, (Y,), x, weight=weight, bias=bias, skip=skip)[Y]
 
@@ -212,6 +252,9 @@ def batch_norm(
 
     Returns y; or, in training with running statistics, y and the new running_mean and running_var.
     Those are state: no gradient flows into or out of them.
+
+    >>> pynorm.jax.batch_norm([[1.0], [3.0]], training=True, running_mean=[0.0])[1]
+    Array([0.2], dtype=float32)
     """
     norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
     running = {"running_mean": running_mean, "running_var": running_var}
@@ -238,6 +281,12 @@ def sync_batch_norm(
     """This rank's part of what `batch_norm` gives on the samples of all ranks along `axis_name`.
 
     That is an axis of shard_map, pmap or vmap, or a tuple of them.
+
+    >>> import jax
+    >>> def rank(x):
+    ...     return pynorm.jax.sync_batch_norm(x, axis_name="ranks", training=True, eps=0)
+    >>> jax.vmap(rank, axis_name="ranks")(np.array([[[1.0]], [[3.0]]])).ravel()
+    Array([-1.,  1.], dtype=float32)
     """
     if axis_name is None:
         raise TypeError("axis_name must name an axis of shard_map, pmap or vmap, got None")

@@ -1,20 +1,34 @@
 """The exchange of a batch norm whose samples lie on several devices."""
 
+import math
 from collections.abc import Callable, Hashable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from pynorm.jax._call import MESSAGES, Arrays, Call
 
+# Named axes with their sizes, which JAX no longer tells in the backward pass of a vmap.
+Ranks: TypeAlias = tuple[tuple[Hashable, int], ...]
+
+
+def ranks_along(axis_name: Hashable) -> Ranks:
+    """Leaves out axes of one rank, which has nobody to meet."""
+    names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
+    return tuple((name, size) for name in names if (size := jax.lax.axis_size(name)) > 1)
+
 
 def with_messages(
-    run: Callable[[Call, Arrays], Arrays], call: Call, inputs: Arrays, axis_name: Hashable
+    run: Callable[[Call, Arrays], Arrays], call: Call, inputs: Arrays, ranks: Ranks
 ) -> dict[str, jax.Array]:
-    """The inputs, and the message of every rank along a named axis, in their order."""
+    """The inputs, and every rank's message in their order."""
     needed = inputs if call.backward else {"x": inputs["x"]}
     mine = run(call.but(results=(MESSAGES,)), needed)[MESSAGES]
-    is_mine = jnp.arange(jax.lax.axis_size(axis_name)) == jax.lax.axis_index(axis_name)
+    rank = jnp.int32(0)
+    for name, size in ranks:
+        rank = rank * size + jax.lax.axis_index(name)
+    is_mine = jnp.arange(math.prod(size for _, size in ranks)) == rank
     # A sum of words and zeros gathers them, and JAX knows its result to be the same on every rank.
     placed = jnp.where(is_mine[:, None, None], mine[..., None, :, :], 0)
-    return {**inputs, MESSAGES: jax.lax.psum(placed, axis_name)}
+    return {**inputs, MESSAGES: jax.lax.psum(placed, tuple(name for name, _ in ranks))}

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from pynorm.jax._call import MESSAGES, Arrays, Call
 from pynorm.jax._handlers import call_handler
-from pynorm.jax._ranks import with_messages
+from pynorm.jax._ranks import ranks_along, with_messages
 
 Shape = tuple[int, ...]
 MeshAxes = dict[int | None, tuple[str, ...]]  # by the axis of x that they split
@@ -104,8 +104,9 @@ def _on_a_device(
     for model, dtype, _ in shared.values():
         inputs[model] = inputs[model].astype(jnp.promote_types(dtype, jnp.float32))
     if call.uses_batch_statistics:
-        ranks = mesh_axes_beyond([*range(call.repeats), *call.statistics_axes(inputs["x"].ndim)])
-        inputs = with_messages(call_handler, call, inputs, ranks) if ranks else inputs
+        apart = [*range(call.repeats), *call.statistics_axes(inputs["x"].ndim)]
+        if ranks := ranks_along(mesh_axes_beyond(apart)):
+            inputs = with_messages(call_handler, call, inputs, ranks)
     results = call_handler(call, inputs)
     for name, (_, dtype, devices) in shared.items():
         results[name] = jax.lax.psum(results[name], devices).astype(dtype)

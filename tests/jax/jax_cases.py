@@ -1,5 +1,7 @@
 """The shared cases, as JAX's transformations take them."""
 
+import functools
+
 import jax
 import numpy as np
 from support.cases import Case, dtypes_of
@@ -97,3 +99,20 @@ def calls_in(function, *arguments):
     """The `Call` of each of our primitives in the function's trace."""
     equations = jax.make_jaxpr(function)(*arguments).eqns
     return [each.params["call"] for each in equations if each.primitive.name == "pynorm"]
+
+
+def verify_ranks_of_a_vmap():
+    """With the gradient taken outside, where the axis has its name no longer."""
+    problem = Problem(Case("batch_norm", IMAGES, values=1e6, options={"activation": "silu"}))
+    problem.function = functools.partial(pynorm.jax.sync_batch_norm, axis_name="ranks")
+
+    def forward(arrays):
+        x = arrays["x"].reshape(2, 2, *IMAGES[1:])
+        results = jax.vmap(
+            lambda own: problem.forward(arrays | {"x": own}),
+            out_axes={"y": 0, **dict.fromkeys(RUNNING)},
+            axis_name="ranks",
+        )(x)
+        return results | {"y": results["y"].reshape(IMAGES)}
+
+    problem.verify(problem.step(problem.arrays, forward))

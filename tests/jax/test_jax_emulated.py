@@ -1,13 +1,11 @@
 """The CUDA handler, with the emulator for a card and call_frames.py for XLA."""
 
-import functools
-
 import emulator
 import jax
 import numpy as np
 import pytest
 from call_frames import Runtime
-from jax_cases import FORMS, IMAGES, RUNNING, Problem
+from jax_cases import FORMS, Problem, verify_ranks_of_a_vmap
 from support.cases import Case
 
 import pynorm.jax
@@ -36,19 +34,7 @@ def test_kernels_run_on_xlas_device_and_stream(xla, case):
 
 
 def test_both_halves_of_a_synchronized_batch_norm(xla):
-    problem = Problem(Case("batch_norm", IMAGES, values=1e6, options={"activation": "silu"}))
-    problem.function = functools.partial(pynorm.jax.sync_batch_norm, axis_name="ranks")
-
-    def forward(arrays):
-        x = arrays["x"].reshape(2, 2, *IMAGES[1:])
-        results = jax.vmap(
-            lambda own: problem.forward(arrays | {"x": own}),
-            out_axes={"y": 0, **dict.fromkeys(RUNNING)},
-            axis_name="ranks",
-        )(x)
-        return results | {"y": results["y"].reshape(IMAGES)}
-
-    problem.verify(problem.step(problem.arrays, forward))
+    verify_ranks_of_a_vmap()
 
 
 def test_scratch_is_xlas_and_a_lack_of_it_is_an_error(xla):

@@ -2,10 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax_cases import FORMS, IMAGES, Problem, calls_in
+from jax_cases import FORMS, IMAGES, Problem, calls_in, verify_ranks_of_a_vmap
 from support.cases import Case
 
-import pynorm
 import pynorm.jax
 
 LONE_SAMPLES = [case.but(shape=(1, *IMAGES[1:])) for case in FORMS if case.shape == IMAGES]
@@ -70,6 +69,10 @@ def test_gradients_of_an_ensemble_within_an_ensemble(platform):
     results = jax.jit(lambda arrays: first.step(arrays, jax.vmap(jax.vmap(first.forward))))(stacked)
     for index, problem in enumerate(problems):
         problem.verify(example(example(results, index // 3), index % 3))
+
+
+def test_a_batch_norm_synchronized_over_the_mapped_axis(platform):
+    verify_ranks_of_a_vmap()
 
 
 def test_a_scale_for_each_example(platform):

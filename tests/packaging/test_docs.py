@@ -17,6 +17,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MODULES = [
     "pynorm",
     "pynorm.distributed",
+    "pynorm.jax",
     "pynorm.mxnet",
     "pynorm.torch",
     "pynorm.torch.functional",
