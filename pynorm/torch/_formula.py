@@ -49,7 +49,8 @@ def widened(x: Tensor) -> Tensor:
 def move_running(running: Tensor, batch: Tensor, momentum: float, is_known: Tensor) -> None:
     moved = (1 - momentum) * running.double() + momentum * batch
     # PyTorch's batch norm leaves the version counter alone. A compiler must see the write.
-    target = running if torch.compiler.is_compiling() else running.data
+    is_eager = isinstance(running, Tensor) and not torch.compiler.is_compiling()
+    target = running.data if is_eager else running
     target.copy_(torch.where(is_known, moved, running))
 
 

@@ -15,7 +15,7 @@ from pynorm.torch._feature_norms import added
 from pynorm.torch._formula import affine, widened
 from pynorm.torch._norm import Norm
 from pynorm.torch._route import forward_route
-from pynorm.torch._stepping_aside import fusion_pays
+from pynorm.torch._stepping_aside import is_large
 
 _LIMITS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 _FLOAT32 = torch.finfo(torch.float32)
@@ -108,7 +108,7 @@ def _quantized(
     route = forward_route(x, weight, bias, residual, scale)
     if route is _kernel:
         q, scales, total = _on_kernels(x, weight, bias, residual, scale, *options)
-    elif route and fusion_pays(x) and _operators.accepts(norm, x, weight, bias, residual):
+    elif route and _beats_the_compiler(x) and _operators.accepts(norm, x, weight, bias, residual):
         q, scales, total = _operator(x, weight, bias, residual, scale, *options)
     else:
         check_operands(norm, x, weight, bias, residual)
@@ -118,6 +118,10 @@ def _quantized(
         q, scales = _quantize(affine(norm, standard, weight, bias), dtype, scale, block)
     results = (q, scales if given_scale is None else given_scale)
     return results if total is None else (*results, total)
+
+
+def _beats_the_compiler(x: Tensor) -> bool:
+    return not x.is_cuda and is_large(x)
 
 
 def _checked_scale(x: Tensor, scale: Tensor | float | None, block: int | None) -> Tensor | None:

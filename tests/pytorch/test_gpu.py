@@ -22,7 +22,9 @@ def test_values_and_gradients_come_from_the_kernels(call, way, never_steps_aside
     assert_near(found, value_and_gradients(call.theirs, [a.double() for a in arguments]), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["layer", "rms", "normalize", "group", "instance", "add layer"])
+@pytest.mark.parametrize(
+    "name", ["layer", "rms", "normalize", "group", "instance", "add layer", "rms, gate after"]
+)
 def test_autocast_gives_pytorchs_dtype(name):
     x, weight, bias = CALLS[name].arguments(torch.float32, device="cuda")
     with torch.autocast("cuda"):

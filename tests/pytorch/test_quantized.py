@@ -85,8 +85,10 @@ def test_opcheck(scale, block):
     torch.library.opcheck(_quantized_norms._operator, (x, None, None, residual, scale, *options))
 
 
-@pytest.mark.parametrize(("rows", "has_operator"), [(2, False), (2048, True)])
-def test_compiled(rows, has_operator):
+@pytest.mark.parametrize(("rows", "has_operator"), [(2, False), (4, True)])
+def test_compiled(rows, has_operator, monkeypatch):
+    monkeypatch.setattr("pynorm.torch._stepping_aside._LEAST_ON_A_CPU", 1024)
+
     def function(x):
         return ours.quantized_rms_norm(x, [256], dtype=torch.int8, residual=x, block=128)
 

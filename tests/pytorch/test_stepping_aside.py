@@ -1,6 +1,7 @@
 """Under torch.compile, which calls stay ours, and that the others are PyTorch's own graph."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -15,11 +16,12 @@ from pynorm.torch._stepping_aside import stays_in_graph
 
 from .support import CALLS, randomized, value_and_gradients
 
-LARGE = (8, 16, 64, 64)
+LARGE = (8, 16, 4, 64)
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    monkeypatch.setattr("pynorm.torch._stepping_aside._LEAST_ON_A_CPU", math.prod(LARGE))
     torch.compiler.reset()
 
 
@@ -43,52 +45,51 @@ def last(x):
     return x.contiguous(memory_format=torch.channels_last)
 
 
-# Each with whether it stays ours on a large input.
+# Each with the passes in which it stays ours on a large input.
 RULE = {
-    "rows": (lambda x: ours.layer_norm(x, [64]), False),
-    "a weight per head": (lambda x: ours.rms_norm(x, [64], x[0, 0]), False),
-    "group, channels first": (lambda x: ours.group_norm(x, 4), False),
-    "batch, channels last": (lambda x: ours.batch_norm(last(x), None, None, training=True), False),
-    "frozen, skip": (
-        lambda x: ours.batch_norm(x, torch.zeros(16), torch.ones(16), skip=x, activation="relu"),
-        False,
-    ),
-    "inner axis": (lambda x: ours.layer_norm(last(x), [16], axis=1), False),
-    "outer axis": (lambda x: ours.layer_norm(x, [16], axis=1), True),
-    "group, channels last": (lambda x: ours.group_norm(last(x), 4), True),
-    "residual": (lambda x: ours.add_rms_norm(x, x, [64])[0], True),
-    "gate": (lambda x: ours.gated_rms_norm(x, x, [64]), True),
-    "modulated": (lambda x: ours.layer_norm(x, [64], x[:, :1, :1]), True),
-    "activation": (lambda x: ours.group_norm(x, 4, activation="silu"), True),
+    "rows": (lambda x: ours.layer_norm(x, [64]), []),
+    "a weight per head": (lambda x: ours.rms_norm(x, [64], x[0, 0]), []),
+    "group, channels first": (lambda x: ours.group_norm(x, 4), []),
+    "batch, channels last": (lambda x: ours.batch_norm(last(x), None, None, training=True), []),
+    "frozen, skip": (lambda x: ours.batch_norm(x, torch.zeros(16), torch.ones(16), skip=x), []),
+    "inner axis": (lambda x: ours.layer_norm(last(x), [16], axis=1), []),
+    "outer axis": (lambda x: ours.layer_norm(x, [16], axis=1), ["training"]),
+    "residual": (lambda x: ours.add_rms_norm(x, x, [64])[0], ["training"]),
+    "gate": (lambda x: ours.gated_rms_norm(x, x, [64]), ["training"]),
+    "modulated": (lambda x: ours.layer_norm(x, [64], x[:, :1, :1]), ["training"]),
+    "activation": (lambda x: ours.group_norm(x, 4, activation="silu"), ["training"]),
+    "group, channels last": (lambda x: ours.group_norm(last(x), 4), ["training", "inference"]),
 }
 
 
 @pytest.mark.parametrize(("function", "stays"), RULE.values(), ids=RULE)
-def test_large_calls_stay_ours_where_the_kernels_win(function, stays):
-    x, (compiled, targets) = torch.randn(LARGE), traced(function)
-    assert_close(compiled(x), function(x), rtol=1e-4, atol=1e-4)
-    assert ("pynorm.norm.default" in targets) == stays
+@pytest.mark.parametrize("mode", ["training", "inference"])
+def test_large_calls_stay_ours_where_the_kernels_win(function, stays, mode):
+    x = torch.randn(LARGE, dtype=torch.float64, requires_grad=mode == "training")
+    compiled, targets = traced(function)
+    assert_close(compiled(x), function(x))
+    assert ("pynorm.norm.default" in targets) == (mode in stays)
 
 
 @pytest.mark.parametrize(
     ("norm", "samples", "stays"),
     [
-        (Norm("layer", 1e-5, [1]), 256, True),
-        (Norm("layer", 1e-5, [1]), 8, False),
-        (Norm("group", 1e-5, [1], torch.channels_last), 256, True),
-        (Norm("group", 1e-5, [1], torch.contiguous_format, activation="silu"), 256, False),
+        (Norm("layer", 1e-5, [1]), 4096, True),
+        (Norm("layer", 1e-5, [1]), 4095, False),
+        (Norm("group", 1e-5, [1], torch.channels_last), 4096, True),
+        (Norm("group", 1e-5, [1], torch.contiguous_format, activation="silu"), 4096, False),
     ],
 )
 def test_on_a_gpu_only_very_large_strided_calls_stay_ours(norm, samples, stays):
     with FakeTensorMode():
-        x = torch.empty(samples, *LARGE[1:], device="cuda")
+        x = torch.empty(samples, *LARGE[1:], device="cuda", requires_grad=True)
     assert stays_in_graph(norm, x, None, None, None) == stays
 
 
 def test_a_dynamic_size_does_not_add_a_graph():
     compiled, targets = traced(RULE["outer axis"][0])
     for samples in 16, 2:
-        x = torch.randn(samples, *LARGE[1:])
+        x = torch.randn(samples, *LARGE[1:], requires_grad=True)
         torch._dynamo.mark_dynamic(x, 0)
         compiled(x)
     assert sum("norm" in target for target in targets) == 1
