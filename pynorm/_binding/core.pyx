@@ -100,7 +100,7 @@ cdef class Norm:
         call.memory_format = self.memory_format
         try:
             call.give_all(x, out, (weight, bias, dtotal, skip, gate))
-            call.give(BACKWARD.rows["dy"], dy)
+            call.give(DY, dy)
             if self.serves_autograd:
                 call.packed_statistics(stats)
             else:

@@ -95,7 +95,7 @@ cdef tuple _several(str name, object value, int count, str wanted):
         raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}")
     if len(value) != count:
         raise ValueError(f"{name} must be {wanted}, got {len(value)} items")
-    return tuple(value)
+    return <tuple>value if isinstance(value, tuple) else tuple(value)  # Stats needs no copy
 
 
 cdef int _set_axes(native.Norm* norm, object axis) except -1:

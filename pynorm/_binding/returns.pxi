@@ -1,6 +1,8 @@
 # What a call returns, and the keywords that have an entry for each result. Needs call.pxi.
 
 cimport cython
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
 from pynorm._binding._results import ALL, GatedGradients, Gradients, SkipGradients
 
@@ -15,10 +17,11 @@ cdef class _Returns:
     cdef object kind  # of tuple
     cdef int count
     cdef int rows[native.kMostRows]
+    cdef tuple no_outs
     cdef str one_array_each, one_bool_each  # for messages
 
     def __init__(self, _Table table, names, kind=tuple):
-        self.kind, self.count = kind, len(names)
+        self.kind, self.count, self.no_outs = kind, len(names), (None,) * len(names)
         for place, name in enumerate(names):
             self.rows[place] = table.rows[f"out ({name})"]
         group, number = [("a pair", "two"), ("a triple", "three"), ("four arrays", "four")][
@@ -28,12 +31,10 @@ cdef class _Returns:
         self.one_bool_each = f"{number} bools, for {', '.join(names[:self.count - 1])} and {name}"
 
     cdef tuple outs(self, object out):
-        if out is None:
-            return (None,) * self.count
-        return _several("out", out, self.count, self.one_array_each)
+        return self.no_outs if out is None else _several("out", out, self.count, self.one_array_each)
 
 
-cdef int Y = FORWARD.rows["out (y)"], SCALE = FORWARD.rows["out (scale)"]
+cdef int Y = FORWARD.rows["out (y)"], SCALE = FORWARD.rows["out (scale)"], DY = BACKWARD.rows["dy"]
 cdef _Returns WITH_TOTAL = _Returns(FORWARD, ("y", "total"))
 cdef _Returns WITH_SCALE = _Returns(FORWARD, ("y", "scale"))
 cdef _Returns WITH_SCALE_AND_TOTAL = _Returns(FORWARD, ("y", "scale", "total"))
@@ -46,6 +47,11 @@ cdef tuple _joined(object results, object more):
     return <tuple>results + (more,) if type(results) is tuple else (results, more)
 
 
+cdef inline void _fill(tuple new, int place, object item) noexcept:
+    Py_INCREF(item)
+    PyTuple_SET_ITEM(new, place, item)
+
+
 cdef object _outputs(_Call call, object out, bint has_total, object fixed_scale):
     """y, or a tuple if the call has more arrays to give."""
     cdef _Returns returns
@@ -55,16 +61,16 @@ cdef object _outputs(_Call call, object out, bint has_total, object fixed_scale)
         returns = WITH_TOTAL
     else:
         return call.result(Y, out, "out")
-    cdef list results = list(returns.outs(out))
+    cdef tuple outs = returns.outs(out), results = PyTuple_New(returns.count)
     cdef int place
     for place in range(returns.count):
         if returns.rows[place] != SCALE or fixed_scale is None:
-            results[place] = call.result(returns.rows[place], results[place])
-        elif results[place] is None or results[place] is fixed_scale:
-            results[place] = fixed_scale
+            _fill(results, place, call.result(returns.rows[place], outs[place]))
+        elif outs[place] is None or outs[place] is fixed_scale:
+            _fill(results, place, fixed_scale)
         else:
             raise ValueError("out (scale) must be None where a scale is given: it is only read")
-    return tuple(results)
+    return results
 
 
 cdef object _gradients(_Call call, _Returns returns, object needs, object out, object accumulate):
@@ -74,8 +80,11 @@ cdef object _gradients(_Call call, _Returns returns, object needs, object out, o
         wanted = _several("needs", needs, count, returns.one_bool_each)
     if not _is_bool(accumulate):
         adds = _several("accumulate", accumulate, count, f"a bool, or {returns.one_bool_each}")
-    return _new_tuple(returns.kind, [
-        call.gradient(returns.rows[place], outs[place], accumulate if adds is None else adds[place])
-        if wanted is None or wanted[place] else None
-        for place in range(count)
-    ])
+    cdef tuple results = PyTuple_New(count)
+    for place in range(count):
+        gradient = None
+        if wanted is None or wanted[place]:
+            is_added = accumulate if adds is None else adds[place]
+            gradient = call.gradient(returns.rows[place], outs[place], is_added)
+        _fill(results, place, gradient)
+    return _new_tuple(returns.kind, results)

@@ -43,7 +43,7 @@ def group_norm(
     array([[0., 1., 1., 0.]])
     """
     norm = _core.group(num_groups, channel_axis, eps, activation, weight_offset, dtype)
-    return norm.forward(x, out, return_stats, weight, bias, skip=skip)
+    return norm.forward(x, out, return_stats, weight, bias, None, None, None, skip)
 
 
 def group_norm_backward(
@@ -100,7 +100,7 @@ def instance_norm(
            [ 1., -1.]])
     """
     norm = _core.instance(channel_axis, eps, activation, weight_offset, dtype)
-    return norm.forward(x, out, return_stats, weight, bias, skip=skip)
+    return norm.forward(x, out, return_stats, weight, bias, None, None, None, skip)
 
 
 def instance_norm_backward(

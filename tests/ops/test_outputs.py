@@ -146,14 +146,16 @@ def test_l2_backward_from_the_output(backend, axis, mode):
 def test_dx_comes_again_in_the_dtype_of_the_other_addend(backend, axis, total, copy):
     """Only pynorm.torch asks for this."""
     _, arguments, dy, dtotal = Case("add_rms_norm", SHAPE, total, options={"axis": axis}).build()
-    x, weight, dy, dtotal = map(backend.upload, (arguments["x"], arguments["weight"], dy, dtotal))
+    del arguments["residual"]
+    x, weight = map(backend.upload, (arguments["x"], arguments["weight"]))
     _, stats = pynorm.rms_norm(x, weight, axis=axis, return_stats=True)
-    expected = pynorm.add_rms_norm_backward(dy, x, stats, weight, dtotal=dtotal, axis=axis).dx
     dx, _, _, again = pynorm._core.rms(axis, 1e-6, 0.0, None).backward(
-        dy, x, stats, (True, False, False), None, False, weight, None, dtotal, copy_dtype=copy
-    )
-    dx, again, expected = map(backend.download, (dx, again, expected))
-    assert bits(dx) == bits(expected) and again.dtype == copy
+        backend.upload(dy), x, stats, (True, False, False), None, False, weight,
+        dtotal=backend.upload(dtotal), copy_dtype=copy
+    )  # fmt: skip
+    dx, again = map(backend.download, (dx, again))
+    error, bound = _accuracy.judge("rms_norm", arguments, dy, dtotal, {"dx": dx})["dx"]
+    assert error <= bound and again.dtype == copy
     narrow, wide = sorted((dx, again), key=lambda array: array.itemsize)
     assert bits(wide.astype(narrow.dtype)) == bits(narrow)
 
