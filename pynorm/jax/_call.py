@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 _FORWARD, _BACKWARD = (
-    {name: Row(number, *rest) for number, (name, *rest) in enumerate(_core.xla_table(backward))}
+    {name: Row(i, rule, model) for i, (name, rule, model) in enumerate(_core.xla_table(backward))}
     | {MESSAGES: Row(_core.XLA_MESSAGES_ROW, "messages", None)}
     for backward in (False, True)
 )

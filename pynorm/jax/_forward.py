@@ -41,7 +41,8 @@ def forward(
         inputs[name] = jax.lax.stop_gradient(inputs[name])
     call = Call(_core.xla_options(norm, inputs["x"].ndim), results)
     if call.uses_batch_statistics and (ranks := ranks_along(axis_name)):
-        _check(call, {**inputs, MESSAGES: None})
+        is_alone = all(size == 1 for _, size in ranks)
+        _check(call, inputs if is_alone else {**inputs, MESSAGES: None})
         return _synchronized(call, ranks, inputs)
     _check(call, inputs)
     if "residual" in inputs:  # it shares x's gradient, whose type has the explicit sharding

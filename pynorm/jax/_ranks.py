@@ -14,9 +14,8 @@ Ranks: TypeAlias = tuple[tuple[Hashable, int], ...]
 
 
 def ranks_along(axis_name: Hashable) -> Ranks:
-    """Leaves out axes of one rank, which has nobody to meet."""
     names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
-    return tuple((name, size) for name in names if (size := jax.lax.axis_size(name)) > 1)
+    return tuple((name, jax.lax.axis_size(name)) for name in names)
 
 
 def with_messages(

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from pynorm.jax._call import MESSAGES, Arrays, Call
 from pynorm.jax._handlers import call_handler
@@ -44,11 +44,18 @@ def in_type(call: Call, inputs: Arrays, name: str, shape: Shape) -> NamedShardin
 def partitioned(call: Call, names: Sequence[str], arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The call's results, with what XLA needs to know so as not to gather the arrays."""
     inputs = dict(zip(names, arrays, strict=True))
-    operands = [*inputs.items(), *call.describe(inputs).items()]
+    operands: list[tuple[str, Any]] = [*inputs.items(), *call.describe(inputs).items()]
     axes = {name: _separable_axes(call, inputs, name, array.shape) for name, array in operands}
 
     def on_a_device(split: MeshAxes, *arrays: jax.Array) -> list[jax.Array]:
         return _on_a_device(call, dict(zip(names, arrays, strict=True)), axes, split)
+
+    def on_its_part(split: MeshAxes, *arrays: jax.Array) -> list[jax.Array]:
+        # As in a shard_map, or JAX would shard the part again along explicit axes.
+        mesh = jax.sharding.get_abstract_mesh()
+        manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+        with jax.sharding.use_abstract_mesh(manual):
+            return on_a_device(split, *arrays)
 
     def partition(mesh: Any, placed: Any, _: Any) -> Any:
         # Within a shard_map over some of a mesh's axes, JAX gives the others no names.
@@ -59,7 +66,7 @@ def partitioned(call: Call, names: Sequence[str], arrays: Sequence[jax.Array]) -
         }
         return (
             mesh,
-            functools.partial(on_a_device, split),
+            functools.partial(on_its_part, split),
             [shardings[name] for name in call.results],
             tuple(shardings[name] for name in names),
         )

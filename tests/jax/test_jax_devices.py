@@ -147,6 +147,12 @@ def test_shard_map_gives_what_the_whole_batch_does(check_vma):
         problem.verify(found)
 
 
+def test_a_lone_rank_gives_running_statistics_that_do_not_vary():
+    problem = synchronized(LARGE_MEANS[1], "data")
+    forward = shard_mapped(problem, mesh_of(data=1), "data")
+    problem.verify(jax.jit(lambda arrays: problem.step(arrays, forward))(problem.arrays))
+
+
 def test_shard_map_over_some_axes_of_a_mesh():
     mesh, problem = mesh_of(data=2, model=2), synchronized(LARGE_MEANS[1], "data")
     forward = shard_mapped(problem, mesh, "data", axis_names={"data"})
