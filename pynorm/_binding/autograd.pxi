@@ -3,11 +3,16 @@
 from cpython.tuple cimport PyTuple_GetSlice
 
 
+cdef tuple _plain(object named_tuple):
+    """Unlike tuple(), this takes no iterator."""
+    return PyTuple_GetSlice(named_tuple, 0, len(named_tuple))
+
+
 cdef Norm _for_autograd(object options):
     (
         kind, eps, axes, memory_format, weight_offset, activation, num_groups, training, momentum,
         _, dtype, total_dtype, gate_activation, gate_first,
-    ) = PyTuple_GetSlice(options, 0, len(options))  # a plain tuple unpacks without an iterator
+    ) = _plain(options)
     cdef native.Operator op = <native.Operator>_choice("kind", kind, OPERATORS)
     cdef Norm result = _channel_norm(op, 1, eps, activation)
     _set_axes(&result.norm, axes)
@@ -39,15 +44,16 @@ def autograd_backward(options, dy, dtotal, stats, x, weight, bias, other, needs,
     cdef Norm norm = _for_autograd(options)
     if options.process_group is not None:
         norm.synchronize(*options.link(backward=True))
+    cdef tuple wanted = tuple(needs), found
     if other is None:
-        gradients = norm.backward(
-            dy, x, stats, needs[:3], None, False, weight, bias, dtotal, None, None, False, copy_dtype
-        )
-        return (*gradients, None) if copy_dtype is None else gradients
+        found = _plain(norm.backward(
+            dy, x, stats, wanted[:3], None, False, weight, bias, dtotal, None, None, False, copy_dtype
+        ))
+        return found + (None,) if copy_dtype is None else found
     if options.gate_activation is None:
-        return tuple(norm.backward(dy, x, stats, needs, None, False, weight, bias, None, other))
+        return _plain(norm.backward(dy, x, stats, wanted, None, False, weight, bias, None, other))
     dx, dweight, dgate = norm.backward(
-        dy, x, stats, (needs[0], needs[1], needs[3]), None, False, weight, None, None, None, other
+        dy, x, stats, wanted[:2] + wanted[3:], None, False, weight, None, None, None, other
     )
     return dx, dweight, None, dgate
 

@@ -53,18 +53,24 @@ def _save(
 ) -> None:
     if bias is not None and norm.activation is None:
         # Only its shape and dtype are needed, so it may change before the backward pass.
-        if weight is not None and weight.dtype is bias.dtype and weight.shape == bias.shape:
+        if (
+            weight is not None
+            and weight.dtype is bias.dtype
+            and (weight.ndim == bias.ndim == 1 or weight.shape == bias.shape)
+        ):
             bias = weight
         else:
             bias = bias.new_zeros(()).expand(bias.shape)
-    # Those of a total's two terms, which their gradients must have.
-    ctx.dtypes = None if total is None or other is None else (x.dtype, other.dtype)
-    if other is not None and norm.activation is None and norm.gate_activation is None:
-        other = None  # it is only added
-    ctx.norm = norm
+    terms = None  # the dtypes of a total's two, which their gradients must have
+    if other is not None:
+        if total is not None:
+            terms, x = (x.dtype, other.dtype), total
+        if norm.activation is None and norm.gate_activation is None:
+            other = None  # it is only added
+    ctx.call = norm, terms
     # The statistics come first: no layer of PyTorch's saves their like, so checkpointing notices
     # if one ever takes this node's place.
-    ctx.save_for_backward(stats, x if total is None else total, weight, bias, other)
+    ctx.save_for_backward(stats, x, weight, bias, other)
     ctx.set_materialize_grads(False)
 
 
@@ -72,7 +78,7 @@ def _gradients(
     ctx: Any, route: ModuleType, dy: Tensor | None, dtotal: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """One for each input of a node whose first four are x, weight, bias and other."""
-    needed, norm = ctx.needs_input_grad, ctx.norm
+    needed, (norm, terms) = ctx.needs_input_grad, ctx.call
     rest = (None,) * (len(needed) - 4)
     if dy is None and norm.process_group is None:
         return (dtotal if needed[0] else None, None, None, dtotal if needed[3] else None, *rest)
@@ -80,7 +86,7 @@ def _gradients(
     if dy is None:  # the other ranks' samples may have a gradient, and then so have these
         dy = torch.zeros_like(x)
     needs, copy_dtype = needed[:4], None
-    if terms := ctx.dtypes:
+    if terms:
         needs = (needed[0] or needed[3], needed[1], needed[2], False)
         for dtype, need in zip(terms, (needed[0], needed[3]), strict=True):
             if need and dtype is not x.dtype:  # or autograd would cast dx in a pass of its own

@@ -222,7 +222,9 @@ def test_an_instance_norm_warns_of_other_channels_as_pytorchs_does():
     with pytest.warns(UserWarning, match="does not match num_features"):
         assert_close(pynorm.torch.InstanceNorm2d(5)(x), F.instance_norm(x))
     layer = pynorm.torch.InstanceNorm2d(5, track_running_stats=True).double()
-    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="running_mean"):
+    with pytest.raises(ValueError, match="to match num_features"):
+        pynorm.torch.InstanceNorm2d(5, affine=True)(x)
+    with pytest.raises(RuntimeError, match="running_mean"):
         layer(x)
     assert not layer.running_mean.any()
 

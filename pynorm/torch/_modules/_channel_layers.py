@@ -101,16 +101,14 @@ class _InstanceLayer(_ChannelLayer, _InstanceNorm):
         )
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
-        if skip is None:
-            return super().forward(input)
         self._check_input_dim(input)
-        if input.dim() == self._get_no_batch_dim():
-            return self._apply_instance_norm(input.unsqueeze(0), skip.unsqueeze(0)).squeeze(0)
-        return self._apply_instance_norm(input, skip)
-
-    def _apply_instance_norm(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
         (mean, var), (weight, bias) = self._running(), self._affine()
-        return instance_norm(
+        lacks_batch = input.dim() == self._get_no_batch_dim()
+        if lacks_batch:
+            input, skip = input.unsqueeze(0), None if skip is None else skip.unsqueeze(0)
+        if input.size(1) != self.num_features and (self.affine or mean is None):
+            super().forward(input[:0])  # for PyTorch's error or warning, with nothing to compute
+        y = instance_norm(
             input,
             mean,
             var,
@@ -124,6 +122,7 @@ class _InstanceLayer(_ChannelLayer, _InstanceNorm):
             skip=skip,
             dtype=self.output_dtype,
         )
+        return y.squeeze(0) if lacks_batch else y
 
 
 class InstanceNorm1d(_InstanceLayer, nn.InstanceNorm1d):
