@@ -1,7 +1,7 @@
 add_library(pynorm STATIC
-  core/canonical_channel.cpp core/canonical_feature.cpp core/checks.cpp core/layout.cpp
-  core/operands.cpp core/overlap.cpp core/parameter_layout.cpp core/pynorm.cpp
-  core/shapes.cpp core/staging.cpp)
+  core/canonical_channel.cpp core/canonical_feature.cpp core/canonical_group.cpp
+  core/checks.cpp core/layout.cpp core/operands.cpp core/overlap.cpp core/parameter_layout.cpp
+  core/pynorm.cpp core/shapes.cpp core/staging.cpp)
 add_library(pynorm::pynorm ALIAS pynorm)
 target_compile_features(pynorm PUBLIC cxx_std_17)
 target_include_directories(pynorm

@@ -1,4 +1,6 @@
 // Layer, RMS and L2 norm as (outer, inner, reduced), in x's own memory order where that can be.
+#include <algorithm>
+
 #include "canonical.h"
 #include "checks.h"
 #include "parameter_layout.h"
@@ -97,6 +99,7 @@ void describe(FeatureProblem& problem, const Norm& norm, const Arrays& a,
   problem.weight = layout.parameters().read(a.weight);
   problem.weight_offset = a.weight ? norm.weight_offset : 0;
   problem.parameters_per_outer = layout.has_sets;
+  problem.parameters_broadcast = std::max(a.weight.ndim, a.bias.ndim) > int(norm.axes.size());
   problem.gate = layout.input(a.gate);
   problem.gate_activation = norm.gate_activation;
   problem.gate_first = norm.gate_first;

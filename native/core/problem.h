@@ -52,7 +52,9 @@ struct FeatureProblem {
   // outer the samples. One per head makes it the heads, which lie within inner in memory. One per
   // token leaves inner = 1, and is as large as x.
   bool parameters_per_outer;
-  FeatureOperand gate;  // never with a mean, a bias, a residual or an 8-bit y
+  bool
+      parameters_broadcast;  // even if outer is 1, so that a row's kernel need not follow the batch
+  FeatureOperand gate;       // never with a mean, a bias, a residual or an 8-bit y
   GateActivation gate_activation;
   bool gate_first;
 };

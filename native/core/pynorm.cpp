@@ -14,6 +14,7 @@ template <class Arrays>
 void run(const Norm& norm, const Arrays& arrays, const Context& context) {
   check(norm, arrays);
   Workspace workspace(backend_of(context), context);
+  if (run_groups_as_rows(norm, arrays, workspace)) return;
   Staging staging(norm, Operands(arrays), arrays.outputs_are_blank, workspace);
   if (is_channel_norm(norm.op)) {
     run_channel_norm(norm, arrays, staging, workspace);

@@ -1,7 +1,7 @@
 target_sources(pynorm PRIVATE
   backend.cpp caching.cpp channel_backward.cpp channel_forward.cpp channel_tiling.cpp copy.cpp
-  feature_backward.cpp feature_forward.cpp isa.cpp middle_sum.cpp parameters.cpp quota.cpp
-  thread_pool.cpp threads.cpp tile.cpp)
+  feature_backward.cpp feature_forward.cpp isa.cpp lane_job.cpp lane_problem.cpp middle_sum.cpp
+  parameters.cpp quota.cpp thread_pool.cpp threads.cpp tile.cpp)
 
 find_package(Threads REQUIRED)
 target_link_libraries(pynorm PRIVATE Threads::Threads)
@@ -12,7 +12,8 @@ endif()
 # The kernels are compiled once per instruction set, each into a namespace of its own.
 function(pynorm_add_isa isa)
   add_library(pynorm_${isa} OBJECT
-    kernels/backward.cpp kernels/forward.cpp kernels/quantize.cpp kernels/table.cpp)
+    kernels/backward.cpp kernels/forward.cpp kernels/lanes.cpp kernels/quantize.cpp
+    kernels/table.cpp kernels/transpose.cpp)
   target_include_directories(pynorm_${isa} PRIVATE .. ../core ../include)
   target_compile_definitions(pynorm_${isa} PRIVATE PYNORM_ISA=${isa})
   target_compile_options(pynorm_${isa} PRIVATE ${ARGN})

@@ -1,16 +1,23 @@
 #include <cstdlib>
 
 #include "drivers.h"
+#include "lane_problem.h"
 #include "tile.h"
 
 namespace pynorm {
 namespace {
 
+template <class Problem>
+void solve(const Problem& problem, Workspace& workspace) {
+  if (const auto lanes = cpu::in_lanes(problem)) return cpu::solve(*lanes, workspace);
+  cpu::solve(problem, workspace);
+}
+
 class CpuBackend final : public Backend {
-  void run(const FeatureForward& problem, Workspace& w) const override { cpu::solve(problem, w); }
-  void run(const FeatureBackward& problem, Workspace& w) const override { cpu::solve(problem, w); }
-  void run(const ChannelForward& problem, Workspace& w) const override { cpu::solve(problem, w); }
-  void run(const ChannelBackward& problem, Workspace& w) const override { cpu::solve(problem, w); }
+  void run(const FeatureForward& problem, Workspace& w) const override { solve(problem, w); }
+  void run(const FeatureBackward& problem, Workspace& w) const override { solve(problem, w); }
+  void run(const ChannelForward& problem, Workspace& w) const override { solve(problem, w); }
+  void run(const ChannelBackward& problem, Workspace& w) const override { solve(problem, w); }
 
   void copy(const Array& from, const Array& to, const Context&) const override {
     cpu::copy(from, to);

@@ -9,6 +9,13 @@ namespace pynorm::cpu {
 // How much of the last-level cache a call may count on.
 int64_t usable_cache_bytes();
 
+// What a unit should read: enough to repay the calls of its kernels, if that leaves `least_units`.
+inline int64_t bytes_per_unit(int64_t bytes, int64_t least_units) {
+  return std::clamp(bytes / least_units, 64 * kKiB, 256 * kKiB);
+}
+// Where units decide the order of sums, their number cannot follow the threads.
+constexpr int64_t kUnitsForAnyTeam = 16;
+
 struct Caching {
   // `bytes` counts every full-size array, and `unit_bytes` what is read of them for one unit.
   Caching(int64_t bytes, int64_t unit_bytes, bool fused)
@@ -42,8 +49,18 @@ inline void set_gradients(Tile& tile, const Output& dx, const Output& other) {
 
 constexpr int64_t kLookahead = 4 * kKiB;
 
+// It does on long runs from the last-level cache, where our prefetches would only be in its way.
+inline bool hardware_keeps_up(const Tile& tile, const Operand& operand) {
+  const int64_t row_bytes = tile.width * size_of(operand.dtype);
+  const int64_t run_bytes = operand.row_stride == row_bytes ? tile.rows * row_bytes : row_bytes;
+  const bool reads_in_order =
+      !tile.across || (operand.row_stride == row_bytes && row_bytes <= kKiB);
+  return !tile.is_large && reads_in_order && run_bytes >= kLookahead;
+}
+
 // How far ahead to prefetch an operand that comes in as its tile is walked.
 inline int64_t lookahead(const Tile& tile, const Operand& operand) {
+  if (hardware_keeps_up(tile, operand)) return 0;
   if (tile.across)
     return std::max(rows_in_flight(tile.width), kLookahead / (tile.width * 4)) * operand.row_stride;
   if (tile.depth > 1) return operand.depth_stride;
@@ -59,7 +76,7 @@ inline void look_ahead_in_inputs(Tile& tile) {
 
 // How far ahead to prefetch the output, which is always walked row by row.
 inline int64_t write_lookahead(const Tile& tile) {
-  if (tile.out.streaming) return 0;
+  if (tile.out.streaming || hardware_keeps_up(tile, tile.out)) return 0;
   if (tile.across) return ceil_div(kLookahead, tile.width * 4) * tile.out.row_stride;
   return lookahead(tile, tile.out);
 }

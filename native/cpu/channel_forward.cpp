@@ -23,7 +23,7 @@ class Job : public ChannelJob {
 
   void reduce(const Task& task, int64_t part) const {
     const auto unit = units_[task.unit];
-    Tile tile(task.memory);
+    Tile tile(task.memory, caching_.is_large);
     tile.x = operand(p_.x, task, unit);
     tile.negligible_variance = p_.eps;
     reduced_.run_tile(kMoments, tile, part, unit.groups.count, !caching_.prefetches_units,

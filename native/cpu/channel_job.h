@@ -63,7 +63,7 @@ class ChannelJob : public OptionalSteps {
   }
 
   Tile tile_with_statistics(const Task& task) const {
-    Tile tile(task.memory);
+    Tile tile(task.memory, caching_.is_large);
     tile.form = Form::channel;
     tile.activation = problem_.activation;
     tile.mean = column(task, kMean);

@@ -10,8 +10,7 @@ namespace {
 // at a whole number of kFoldedLanes, and leaves kLeastFoldedRows to sum down.
 constexpr int64_t kNarrowRow = 64, kMostFolded = 64, kFoldedLanes = 32, kLeastFoldedRows = 16;
 
-// A unit is large enough to repay a kernel call, and each of its runs in memory is about a page.
-constexpr int64_t kUnitBytes = 64 * kKiB, kRunBytes = 4 * kKiB;
+constexpr int64_t kRunBytes = 4 * kKiB;     // the least of a unit that lies together in memory
 constexpr int64_t kGroupsInOnePass = 4096;  // of a unit with nothing to reduce
 
 // A tile is an eighth of its unit, within what repays a call and what stays in a core's cache.
@@ -85,8 +84,11 @@ void run_on_lanes(Operation operation, Tile tile, int64_t inner, bool from_memor
 
 ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_(problem.shape) {
   const int64_t run = shape_.group_size() * shape_.inner * size_of(problem.x.dtype);
+  bytes = shape_.samples * shape_.groups * run * shape_.outer;
   // Channels first, a unit is one run that may span samples. Otherwise it is as narrow as can be.
-  int64_t most = std::max(kRunBytes, kUnitBytes / std::max<int64_t>(shape_.outer, 1)) / run;
+  int64_t most = std::max(kRunBytes, bytes_per_unit(bytes, kUnitsForAnyTeam) /
+                                         std::max<int64_t>(shape_.outer, 1)) /
+                 run;
   // With nothing to reduce it is wide, and threads share its parts in memory order. The operators
   // before and after do the same, so each thread finds its values in its own cache.
   if (!reduces && shape_.outer > 1) most = kGroupsInOnePass;
@@ -96,7 +98,6 @@ ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_
   most_groups = groups_.length;
   most_channels = most_groups * shape_.group_size();
   unit_bytes = most_groups * run * shape_.outer;
-  bytes = shape_.samples * shape_.groups * run * shape_.outer;
 }
 
 ChannelUnits::Unit ChannelUnits::operator[](int64_t unit) const {

@@ -35,6 +35,7 @@ class Job : public OptionalSteps {
         by_segment_(work.whole_blocks),
         partials_(by_segment_ ? schedule.threads : wants_parameters(p_) * work.blocks,
                   by_segment_ ? applied_.length : p_.shape.reduced, sums_dbias(p_), workspace),
+        columns_(p_.shape, schedule.threads, workspace),
         caching_((p_.gate.data ? 5 : 3) * tiling.bytes, 2 * tiling.unit_bytes, schedule.fused) {
     if (sums_with_dx(p_) && p_.x.dtype != DType::float64) {
       recent_by_thread_ = schedule.fused || by_segment_;
@@ -56,7 +57,7 @@ class Job : public OptionalSteps {
     const PartialSums sums = tiling_.sums_in(task.slot, part);
     tile.first = sums.first;
     tile.second = sums.second;
-    run(kGradientSums, tile);
+    columns_.run(kGradientSums, tile, task.thread);
   }
 
   void merge(const Task& task) const {
@@ -82,7 +83,7 @@ class Job : public OptionalSteps {
     if (!caching_.holds_unit || !wants_inputs(p_)) look_ahead_in_inputs(tile);
     if (wants_parameters(p_)) open_parameter_sums(task, segment, tile);
     if (wants_parameters(p_) && !sums_with_dx(p_)) {  // first: dx may overwrite dy
-      run(kParameterSums, tile);
+      columns_.run(kParameterSums, tile, task.thread);
       tile.dweight = tile.dbias = nullptr;
     }
     if (wants_inputs(p_)) write_dx(task, unit, segment, tile);
@@ -102,7 +103,7 @@ class Job : public OptionalSteps {
  private:
   Tile tile_of(const Task& task, const FeatureTiling::Unit& unit, Span segment) const {
     static_assert(kMaxStatistics <= kMaxSegment);
-    Tile tile = tiling_.tile(unit, segment, task.memory, p_.dbias.data);
+    Tile tile = tiling_.tile(unit, segment, {task.memory, caching_.is_large}, p_.dbias.data);
     tile.x = tiling_.operand(p_.x, unit, segment);
     tile.dy = tiling_.operand(p_.dy, unit, segment);
     auto all = [](int value) {
@@ -131,7 +132,7 @@ class Job : public OptionalSteps {
     tile.gain = task.slot;
     tile.mean_g = merged.first;
     tile.mean_gx = merged.second;
-    run(kInputGradient, tile);
+    columns_.run(kInputGradient, tile, task.thread);
   }
 
   void open_parameter_sums(const Task& task, Span segment, Tile& tile) const {
@@ -170,6 +171,7 @@ class Job : public OptionalSteps {
   int64_t blocks_per_set_;
   bool by_segment_;
   GradientPartials partials_;
+  NarrowColumns columns_;
   Caching caching_;
   // Float32 sums of the latest rows. A thread that takes a block from end to end reuses its own.
   float* recent_ = nullptr;
@@ -180,7 +182,7 @@ class Job : public OptionalSteps {
 }  // namespace
 
 void solve(const FeatureBackward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem, problem.x.dtype,
+  const FeatureTiling tiling(problem, problem.x.dtype, kUnitsForAnyTeam,
                              sums_with_dx(problem) ? kMostRecentRows : kMaxStatistics);
   Work work{tiling.units, tiling.units, tiling.effort};
   if (wants_parameters(problem)) {

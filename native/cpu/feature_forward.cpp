@@ -1,4 +1,6 @@
 // Layer, RMS and L2 norm, forward.
+#include <utility>
+
 #include "drivers.h"
 #include "feature_tiling.h"
 #include "quantizer.h"
@@ -8,6 +10,14 @@ namespace pynorm::cpu {
 namespace {
 
 const FeatureOperand& normalized(const FeatureForward& p) { return p.total.data ? p.total : p.x; }
+
+// A sum has no statistics, so rows that adjoin in every operand can be one.
+void join_rows(Tile& tile) {
+  for (const Operand* operand : tile.operands()) {
+    if (operand->data && operand->row_stride != tile.width * size_of(operand->dtype)) return;
+  }
+  tile.width *= std::exchange(tile.rows, 1);
+}
 
 // A slot holds a unit's rstd, then its mean and m2 for each segment.
 class Job : public OptionalSteps {
@@ -21,6 +31,7 @@ class Job : public OptionalSteps {
                 workspace),
         bias_(p_.bias, 0, 0, p_.shape, normalized(p_).dtype, schedule.threads, workspace),
         quantizer_(p_, schedule.threads, workspace),
+        columns_(p_.shape, schedule.threads, workspace),
         caching_(tiling.bytes * (p_.total.data  ? 4
                                  : p_.gate.data ? 3
                                                 : 2),
@@ -40,7 +51,7 @@ class Job : public OptionalSteps {
   void reduce(const Task& task, int64_t part) const {
     const auto unit = tiling_.unit(task.unit);
     const Span segment = tiling_.segments[part];
-    Tile tile = tiling_.tile(unit, segment, task.memory);
+    Tile tile = tiling_.tile(unit, segment, {task.memory, caching_.is_large});
     if (p_.residual.data) add_residual(task, unit, segment, tile);
     tile.x = source(task, unit, segment);
     if (!p_.gate_first) tile.side = {};
@@ -49,12 +60,11 @@ class Job : public OptionalSteps {
     } else if (p_.residual.data) {
       tile.x.ahead = to_next(p_.residual, tile.x, unit, segment);
     }
-    const double eps = p_.scaling.clamped ? p_.scaling.eps * p_.scaling.eps : p_.scaling.eps;
-    tile.negligible_variance = eps / (p_.scaling.factor * static_cast<double>(p_.shape.reduced));
+    tile.negligible_variance = negligible_variance(p_.scaling, p_.shape.reduced);
     const PartialSums sums = tiling_.sums_in(task.slot, part);
     tile.first = sums.first;
     tile.second = sums.second;
-    run(kMoments, tile);
+    columns_.run(kMoments, tile, task.thread);
   }
 
   void merge(const Task& task) const {
@@ -90,7 +100,7 @@ class Job : public OptionalSteps {
  private:
   void normalize(const Task& task, const FeatureTiling::Unit& unit, Span segment, Output out,
                  const Span* some_rows = nullptr) const {
-    Tile tile = tiling_.tile(unit, segment, task.memory, p_.bias.data);
+    Tile tile = tiling_.tile(unit, segment, {task.memory, caching_.is_large}, p_.bias.data);
     tile.x = source(task, unit, segment);
     if (caching_.prefetches_units) {
       tile.x.ahead = to_next(p_.x, tile.x, unit, segment);
@@ -109,7 +119,7 @@ class Job : public OptionalSteps {
     } else {
       tile.out.ahead = write_lookahead(tile);
     }
-    run(kNormalize, tile);
+    columns_.run(kNormalize, tile, task.thread);
   }
 
   // The distance at which reading `from` prefetches the next unit of `array`, if they are alike.
@@ -144,7 +154,8 @@ class Job : public OptionalSteps {
     tile.out = {tiling_.operand(p_.total, unit, segment), totals_ != nullptr};
     tile.out.ahead = write_lookahead(tile);
     if (totals_) tile.other_out = source(task, unit, segment);
-    run(kAdd, tile);
+    join_rows(tile);
+    columns_.run(kAdd, tile, task.thread);
   }
 
   const FeatureForward& p_;
@@ -152,6 +163,7 @@ class Job : public OptionalSteps {
   Split applied_;
   FeatureParameter weight_, bias_;
   Quantizer quantizer_;
+  NarrowColumns columns_;
   Caching caching_;
   bool streams_y_;
   char* totals_ = nullptr;
@@ -160,7 +172,7 @@ class Job : public OptionalSteps {
 }  // namespace
 
 void solve(const FeatureForward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem, normalized(problem).dtype);
+  const FeatureTiling tiling(problem, normalized(problem).dtype, 4 * get_num_threads());
   const Schedule schedule({tiling.units, tiling.units, tiling.effort});
   schedule.run(Job(problem, tiling, schedule, workspace), workspace);
 }

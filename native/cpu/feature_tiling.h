@@ -3,6 +3,7 @@
 #pragma once
 
 #include "caching.h"
+#include "narrow_columns.h"
 #include "parameters.h"
 #include "partial_sums.h"
 
@@ -18,15 +19,19 @@ class FeatureTiling {
   };
 
   // `dtype` is that of what is normalized.
-  FeatureTiling(const FeatureProblem& problem, DType dtype, int64_t most_rows = kMaxStatistics)
+  FeatureTiling(const FeatureProblem& problem, DType dtype, int64_t least_units,
+                int64_t most_rows = kMaxStatistics)
       : problem_(problem), shape_(problem.shape) {
     const int64_t size = size_of(dtype), statistic_bytes = shape_.reduced * size;
     bytes = shape_.outer * shape_.inner * statistic_bytes;
     if (shape_.rows) {  // large enough to repay a kernel call, small enough to prefetch
-      const int64_t rows = std::max(64 * kKiB / statistic_bytes,
+      const int64_t rows = std::max(bytes_per_unit(bytes, least_units) / statistic_bytes,
                                     std::clamp<int64_t>(256 * kKiB / statistic_bytes, 1, 4));
       inners = Split::to_share(shape_.inner, std::min(rows, most_rows), 16);
       segments = Split::into(shape_.reduced, kMaxSegment, 64);
+    } else if (NarrowColumns::suits(shape_)) {
+      inners = Split::into(shape_.inner, shape_.inner);
+      segments = Split::into(shape_.reduced, NarrowColumns::kMostValues / shape_.inner, 64);
     } else {  // a unit stays in cache, unless its rows would get too short to read well
       const int64_t columns = std::max(256 * kKiB / statistic_bytes, 4 * kKiB / size);
       inners = Split::into(shape_.inner, std::min(columns, kMaxStatistics), 32);
@@ -34,8 +39,9 @@ class FeatureTiling {
       segments = Split::into(shape_.reduced, std::min(rows, kMaxSegment), 32);
     }
     // A few short columns would not repay a kernel call, so a unit may take those of many outers.
-    const int64_t depth =
-        std::min(32 * kKiB / (shape_.inner * statistic_bytes), kMaxStatistics / shape_.inner);
+    const int64_t values =
+        NarrowColumns::suits(shape_) ? NarrowColumns::kMostValues : 32 * kKiB / size;
+    const int64_t depth = std::min(values / shape_.reduced, kMaxStatistics) / shape_.inner;
     outers_ =
         Split::to_share(shape_.outer, shape_.rows || problem.parameters_per_outer ? 1 : depth, 1);
     units = outers_.pieces * inners.pieces;
@@ -55,13 +61,12 @@ class FeatureTiling {
   Split at_least(int64_t parts) const {
     if (parts == 1) return segments;
     const int64_t pieces = ceil_div(segments.pieces, parts) * parts;
-    return Split::into(shape_.reduced, std::min(ceil_div(shape_.reduced, pieces) + 31, kMaxSegment),
-                       32);
+    const int64_t most = NarrowColumns::suits(shape_) ? segments.length : kMaxSegment;
+    return Split::into(shape_.reduced, std::min(ceil_div(shape_.reduced, pieces) + 31, most), 32);
   }
 
   // An RMS norm with a bias is computed as a centred norm whose mean is zero.
-  Tile tile(const Unit& unit, Span segment, KernelMemory* memory, bool has_bias = false) const {
-    Tile tile(memory);
+  Tile tile(const Unit& unit, Span segment, Tile tile, bool has_bias = false) const {
     tile.across = !shape_.rows;
     tile.depth = unit.outer.count;
     tile.rows = shape_.rows ? unit.inner.count : segment.count;

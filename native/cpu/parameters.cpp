@@ -87,7 +87,8 @@ Vector FeatureParameter::convert(int64_t outer, Span span, void* to) const {
 }
 
 int64_t GradientPartials::affordable_blocks(int64_t length, bool with_bias, int64_t x_bytes) {
-  const int64_t most = std::max(x_bytes / 32, 128 * kKiB) / (length * (with_bias ? 16 : 8));
+  const int64_t bytes = std::max({x_bytes / 32, std::min(x_bytes / 16, kMiB / 2), 128 * kKiB});
+  const int64_t most = bytes / (length * (with_bias ? 16 : 8));
   int64_t blocks = 256;  // a power of two divides evenly among the usual numbers of threads
   while (blocks > most) blocks /= 2;
   return blocks;
@@ -109,8 +110,7 @@ void GradientPartials::clear(int64_t block, Span span) const {
 void GradientPartials::add_up(Span blocks, Span span) const {
   for (double* totals : {dweight(blocks.begin), dbias(blocks.begin)}) {
     for (int64_t block = 1; totals && block < blocks.count; ++block) {
-      const double* sums = totals + block * stride_;
-      for (int64_t i = span.begin; i < span.begin + span.count; ++i) totals[i] += sums[i];
+      kernels().add_into(totals + block * stride_ + span.begin, totals + span.begin, span.count);
     }
   }
 }

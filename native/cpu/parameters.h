@@ -40,7 +40,8 @@ class FeatureParameter {
 // Σ dy * x̂ and Σ dy for every parameter value, summed per block and then over the blocks in order.
 class GradientPartials {
  public:
-  // As many blocks as keep the partials near 3% of x. Zero if not even one does.
+  // As many blocks as keep the partials near 3% of x, or 6% of a small one. Zero if not even one
+  // does.
   static int64_t affordable_blocks(int64_t length, bool with_bias, int64_t x_bytes);
 
   GradientPartials(int64_t blocks, int64_t length, bool with_bias, Workspace& workspace);

@@ -22,6 +22,7 @@ struct Work {
   int64_t effort;            // the bytes of a plain x that would take as long
   bool all_at_once = false;  // stage all units together, even on one thread
   bool whole_blocks = false;  // a block's units must not be staged apart
+  bool one_step = false;      // the job only applies, in one part, so staging would gain nothing
 };
 
 // What a step is given.
@@ -37,9 +38,12 @@ class Schedule {
  public:
   explicit Schedule(Work work)
       : threads(threads_for(work.effort)), work_(work), memory_(memory_for(threads)) {
-    // Fused unless more than a fifth of the threads' time would go idle.
+    // Fused unless more than a fifth of the threads' time would go idle. Staged, a call that fits
+    // the cores' own caches would move its values between them, which is worth more idle time.
     const int64_t turns = ceil_div(work.blocks, threads);
-    fused = !work.all_at_once && 5 * work.blocks >= 4 * turns * threads;
+    const int64_t busy_fifths = threads > 4 && work.effort <= threads * kMiB / 2 ? 2 : 4;
+    fused =
+        work.one_step || (!work.all_at_once && 5 * work.blocks >= busy_fifths * turns * threads);
   }
 
   // Applying has no sums to reorder, so its parts may follow the threads.
@@ -153,6 +157,8 @@ class Schedule {
 // For a job to inherit the steps that it has no use for.
 struct OptionalSteps {
   void prepare(const Task&) const {}
+  void reduce(const Task&, int64_t) const {}
+  void merge(const Task&) const {}
   template <class TaskOf>
   void exchange(const TaskOf&) const {}
 };

@@ -27,6 +27,15 @@ std::atomic<bool> is_forked_child{false};
 [[maybe_unused]] const int fork_handler =
     pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 
+// The same whatever the work, since libgomp ends the threads that a smaller team leaves out. But
+// threads beyond the cores would only take turns on them, at a context switch each.
+int team_size() {
+  static std::atomic<int> cores{0};  // asking is a system call, so not while there are enough
+  const int wanted = get_num_threads();
+  if (wanted > cores) cores = omp_get_num_procs();
+  return std::min<int>(wanted, cores);
+}
+
 int default_threads() {
   static const int limit = std::getenv("OMP_NUM_THREADS") ? INT_MAX : cpu::read_quota();
   return std::min(omp_get_max_threads(), limit);
@@ -74,8 +83,7 @@ void parallel_ranges(int threads, int64_t tasks, bool backwards, RangeBody body,
       return pool->run(std::move(shared), threads);
     }
 #ifdef _OPENMP
-    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-#pragma omp parallel num_threads(get_num_threads())
+#pragma omp parallel num_threads(team_size())
     {
       const int thread = omp_get_thread_num(), team = std::min(omp_get_num_threads(), threads);
       if (thread < team) shared.work(thread, team);

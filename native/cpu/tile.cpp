@@ -9,9 +9,10 @@ Kernel choose(Operation operation, const Tile& tile) {
   const OperationKernels& choices = *kernels().operations[operation];
   const DType dtype = tile.x.dtype;
   auto differs = [&](const Operand& operand) { return operand.data && operand.dtype != dtype; };
-  const bool is_plain = !differs(tile.dy) && !differs(tile.addend) && !differs(tile.out) &&
-                        !tile.side.data && tile.activation == Activation::none &&
-                        (operation == kAdd || !tile.other_out.data);
+  const bool is_plain =
+      !differs(tile.dy) && !differs(tile.addend) && !differs(tile.out) && !tile.side.data &&
+      (tile.activation == Activation::none || tile.activation == Activation::relu) &&
+      (operation == kAdd || !tile.other_out.data);
   if (is_plain) return choices.plain[static_cast<int>(dtype)];
   // A sum is rounded once, so nothing of float64 is narrowed on the way.
   const bool adds_doubles = operation == kAdd && (tile.addend.dtype == DType::float64 ||

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "lane_tile.h"
 #include "problem.h"
 
 namespace pynorm::cpu {
@@ -55,9 +56,13 @@ struct TileShape {
   Form form = Form::centred;
 };
 
+constexpr int kOperandCount = 6;
+
 // The arrays with a value per element, or per position along the reduced axis.
 struct TileArrays {
-  std::array<Operand*, 6> operands() { return {&x, &dy, &addend, &side, &out, &other_out}; }
+  std::array<Operand*, kOperandCount> operands() {
+    return {&x, &dy, &addend, &side, &out, &other_out};
+  }
 
   Operand x, dy, addend;
   Operand side;  // a channel norm's skip, or an uncentred one's gate
@@ -82,9 +87,15 @@ struct TileStatistics {
   const double *channel_weight = nullptr, *channel_bias = nullptr;
   // dx = gain * (g - mean_g - x̂ * mean_gx), with g as in kGradientSums.
   const double *gain = nullptr, *mean_g = nullptr, *mean_gx = nullptr;
-  bool frozen = false;             // the statistics do not depend on x
-  double negligible_variance = 0;  // one that eps outweighs
+  bool frozen = false;  // the statistics do not depend on x
+  double negligible_variance = 0;
 };
+
+// A variance that eps outweighs.
+inline double negligible_variance(Scaling scaling, int64_t count) {
+  const double eps = scaling.clamped ? scaling.eps * scaling.eps : scaling.eps;
+  return eps / (scaling.factor * static_cast<double>(count));
+}
 
 // What a reduction writes.
 struct TileSums {
@@ -96,9 +107,10 @@ struct TileSums {
 };
 
 struct Tile : TileShape, TileArrays, TileStages, TileStatistics, TileSums {
-  explicit Tile(KernelMemory* memory) : memory(memory) {}
+  Tile(KernelMemory* memory, bool is_large) : memory(memory), is_large(is_large) {}
 
   KernelMemory* memory;
+  bool is_large;  // as in Caching
 };
 
 inline constexpr const double* Tile::* kStatisticInputs[] = {
@@ -126,10 +138,15 @@ struct OperationKernels {
 
 struct Kernels {
   const OperationKernels* operations[kOperationCount];
+  void (*run_in_lanes)(LaneTile tile);  // backward if it has a dy
+  // to[column][row] = from[row][column], for elements of 2, 4 or 8 bytes. Strides are in bytes.
+  void (*transpose)(const char* from, int64_t from_stride, char* to, int64_t to_stride,
+                    int64_t rows, int64_t columns, int64_t size);
   void (*convert)(Vector from, Vector to, int64_t count);
   void (*convert_and_add)(Vector from, double offset, Vector to, int64_t count);
   float (*peak)(const float* y, int64_t count, float so_far);
   void (*quantize)(const float* y, int64_t count, float scale, Vector to);
+  void (*add_into)(const double* sums, double* totals, int64_t count);
   void (*empty_into)(float* recent, double* totals, int64_t count);
   void (*rstd)(Scaling scaling, const double* m2, double* rstd, int64_t count);
 };

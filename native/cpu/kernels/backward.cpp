@@ -25,10 +25,11 @@ auto read_inside(const Tile& tile, const Coefficients<Format, across, form>& c, 
           side = read_row<Format, prefetches>(tile.side, depth, row),
           affine = c.affine.from(statistic_of<across>(tile, depth, row))](int64_t i, auto lanes) {
     Inside<decltype(dy(i, lanes))> in{deviation(i, lanes), dy(i, lanes)};
-    if (kActivates<Format, form> && tile.activation != Activation::none) {
+    if (form == Form::channel && tile.activation != Activation::none) {
       auto z = affine(in.d, i, lanes);
-      if (tile.side.data) z = z + side(i, lanes);
-      in.dy = activate<Math<Real>>(tile.activation, z, in.dy, tile.relu_threshold).gradient;
+      if (Format::kFused && tile.side.data) z = z + side(i, lanes);
+      in.dy =
+          activate<Math<Real>>(activation_of<Format>(tile), z, in.dy, tile.relu_threshold).gradient;
     }
     if (kGates<Format, form> && tile.side.data) {
       in.gate = open_gate<Math<Real>>(tile.gate_activation, side(i, lanes));
@@ -54,8 +55,8 @@ auto times_weight([[maybe_unused]] const Tile& tile, [[maybe_unused]] int64_t ro
   }
 }
 
-template <class Format, Form form>
-constexpr int kForActivation = kActivates<Format, form> ? kAffine : 0;
+template <Form form>
+constexpr int kForActivation = form == Form::channel ? kAffine : 0;
 
 struct GradientSums {
   static constexpr Form equivalent(Form form) { return form; }
@@ -64,7 +65,7 @@ struct GradientSums {
   static bool run(const Tile& tile, int64_t* too_wide) {
     using Real = typename Format::Real;
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
-    if (!c.template prepare<kStandard | kForActivation<Format, form>>(tile, too_wide)) return false;
+    if (!c.template prepare<kStandard | kForActivation<form>>(tile, too_wide)) return false;
     auto row = [&](int64_t depth, int64_t index) {
       return [inside = read_inside<true>(tile, c, depth, index),
               standard = c.standard.from(statistic_of<across>(tile, depth, index)),
@@ -123,8 +124,8 @@ struct InputGradient {
   static bool run(const Tile& tile, int64_t* too_wide) {
     using Real = typename Format::Real;
     constexpr bool is_feature = form != Form::channel, can_sum = is_feature && !across;
-    constexpr int wanted = kGradient | kForActivation<Format, form> |
-                           (can_sum || kGates<Format, form> ? kStandard : 0);
+    constexpr int wanted =
+        kGradient | kForActivation<form> | (can_sum || kGates<Format, form> ? kStandard : 0);
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
     if (!c.template prepare<wanted>(tile, too_wide)) return false;
     Real *dbias, *dweight;

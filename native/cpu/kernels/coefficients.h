@@ -87,9 +87,13 @@ class Linear {
   PerStatistic<Real, across> slope_, intercept_;
 };
 
-// The stages that a kernel has branches for.
-template <class Format, Form form>
-constexpr bool kActivates = Format::kFused && form == Form::channel;
+// A tile's activation, given that it has one. ReLU costs less than the fused kernel's branches
+// would, so the plain one has it too.
+template <class Format>
+Activation activation_of(const Tile& tile) {
+  return Format::kFused ? tile.activation : Activation::relu;
+}
+
 template <class Format, Form form>
 constexpr bool kGates = Format::kFused && form == Form::uncentred;
 
@@ -121,7 +125,8 @@ struct Coefficients {
       }
       if constexpr (form == Form::channel) weight = get(tile.channel_weight);
       if constexpr (wanted & kStandard) standard.set(i, rstd, -rest * rstd);
-      if constexpr (wanted & kAffine) {
+      // Backward, only an activation needs it.
+      if (wanted == kAffine || (wanted & kAffine && tile.activation != Activation::none)) {
         const Doubles slope = rstd * weight;
         wide |= affine.set(i, slope, get(tile.channel_bias) - rest * slope);
       }

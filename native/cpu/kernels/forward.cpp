@@ -123,25 +123,35 @@ struct FindMoments {
     const StatisticSet everything = StatisticSet::all_of(tile.statistics());
     const bool splits = !across || tile.depth == 1;
     StatisticSet pending = everything;
-    for (int pass = centred && sample.rows > 0 ? 0 : 1; !pending.empty() && pass <= kMostPasses;
-         ++pass) {
+    const int first_pass = centred && sample.rows > 0 ? 0 : 1;
+    for (int pass = first_pass; !pending.empty() && pass <= kMostPasses; ++pass) {
       StatisticSet to_repeat = pass == 0 ? everything : StatisticSet();
       while (!pending.empty()) {
         const StatisticSet::Run run = pending.take_run(tile.statistics());
         const int64_t begin = run.begin, end = run.end;
         Extent extent = pass == 0 ? sample : all;
         if (splits) (across ? extent.width : extent.rows) = end - begin;
-        auto row = [&](int64_t depth, int64_t index) {
-          index += across ? 0 : begin;
-          return [deviation = c.deviations(tile, depth, index),
-                  gate = gate_if<Format, form>(true, tile, depth, index),
-                  left = across ? begin : 0](int64_t i, auto lanes) {
-            auto d = gate(deviation(left + i, lanes), left + i, lanes);
-            return Terms{d, d};
+        auto rows_of = [&](auto deviations) {
+          return [&, deviations](int64_t depth, int64_t index) {
+            index += across ? 0 : begin;
+            return [deviation = deviations(depth, index),
+                    gate = gate_if<Format, form>(true, tile, depth, index),
+                    left = across ? begin : 0](int64_t i, auto lanes) {
+              auto d = gate(deviation(left + i, lanes), left + i, lanes);
+              return Terms{d, d};
+            };
           };
         };
-        find_sums<Format, across, centred, 4>(extent, row, tile.first + begin, tile.second + begin,
-                                              *tile.memory);
+        auto sum = [&](auto rows) {
+          find_sums<Format, across, centred, 4>(extent, rows, tile.first + begin,
+                                                tile.second + begin, *tile.memory);
+        };
+        if (centred && pass > first_pass) {
+          sum(rows_of([&](int64_t depth, int64_t row) { return c.deviations(tile, depth, row); }));
+        } else {  // the centre is still zero
+          sum(rows_of(
+              [&](int64_t depth, int64_t row) { return read_row<Format>(tile.x, depth, row); }));
+        }
         if (pass == 0) {
           for_each_vector<double>(begin, end, [&, part = share_in(sample)](int64_t i, auto lanes) {
             c.centre.set(i, load<Doubles>(tile.first + i, lanes) * part);
@@ -174,9 +184,9 @@ struct Normalize {
         return [&tile, d, affine = c.affine.from(statistic),
                 skip = read_row<Format>(tile.side, depth, row)](int64_t i, auto lanes) {
           auto z = affine(d(i, lanes), i, lanes);
-          if (!Format::kFused) return z;
-          if (tile.side.data) z = z + skip(i, lanes);
-          return activate<Math<typename Format::Real>>(tile.activation, z);
+          if (Format::kFused && tile.side.data) z = z + skip(i, lanes);
+          if (tile.activation == Activation::none) return z;
+          return activate<Math<typename Format::Real>>(activation_of<Format>(tile), z);
         };
       } else {
         auto standard = c.standard.from(statistic);

@@ -50,6 +50,12 @@ void convert(Vector from, Vector to, int64_t count) {
   needs_doubles ? add_in(Wide{}) : add_in(Fused{});
 }
 
+void add_into(const double* sums, double* totals, int64_t count) {
+  for_each_vector<double>(0, count, [&](int64_t i, auto lanes) {
+    add_to(totals + i, load<Doubles>(sums + i, lanes), lanes);
+  });
+}
+
 void empty_into(float* recent, double* totals, int64_t count) {
   for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
     add_to(totals + i, load<Floats>(recent + i, lanes), lanes);
@@ -65,10 +71,13 @@ void find_rstd(Scaling scaling, const double* m2, double* rstd, int64_t count) {
 
 extern constexpr Kernels table{
     {&add, &moments, &normalize, &gradient_sums, &parameter_sums, &input_gradient},
+    run_in_lanes,
+    transpose,
     convert,
     convert_and_add,
     find_peak,
     quantize,
+    add_into,
     empty_into,
     find_rstd};
 

@@ -100,13 +100,15 @@ struct Math {
     // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
     constexpr Real kRounder = kSingle ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
     constexpr double kLn2 = 0.6931471805599453094;
-    constexpr Real kLn2Head = 0x1.62e4p-1, kLn2Tail = 1.4286068203094172321e-6;
+    // In float32, one part is off by 2e-9 * k, which shows only where the result is negligible.
+    constexpr Real kLn2Head = kSingle ? kLn2 : 0x1.62e4p-1, kLn2Tail = 1.4286068203094172321e-6;
     auto to_exponent = [](One v) { return bits_as<One>(bits_as<Bits>(v) << (kSingle ? 23 : 52)); };
 
     z = at_most(z, kSingle ? 88 : 709);
     const V biased = fma(z, splat<Real>(-1 / kLn2), splat(kRounder));
     const V k = biased - kRounder;
-    const V r = fma(k, splat(kLn2Tail), fma(k, splat(kLn2Head), z));
+    V r = fma(k, splat(kLn2Head), z);
+    if constexpr (!kSingle) r = fma(k, splat(kLn2Tail), r);
     return fma(partwise(to_exponent, biased), polynomial(Fits<Real>::kDecay, r), splat(addend));
   }
 };

@@ -96,6 +96,17 @@ V zero_the_rest(V v, Overlapping lanes) {
   return bits_as<V>(bits_as<Words>(v) & ~first_lanes<V>(kLanes<Lane<V>> - lanes.fresh));
 }
 
+template <class T, int count>
+T sum_of_lanes(const Pack<T, count>& v) {
+  if constexpr (count == 2) {
+    return v[0] + v[1];
+  } else {
+    Pack<T, count / 2> halves[2];
+    memcpy(halves, &v, sizeof v);
+    return sum_of_lanes<T, count / 2>(halves[0] + halves[1]);
+  }
+}
+
 // Within each `span` of lanes: the sums of neighbouring runs of `run` lanes of a, then those of b.
 template <int run, int span, class V, int... lane>
 V add_pairs(V a, V b, std::integer_sequence<int, lane...>) {

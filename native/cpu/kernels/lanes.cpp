@@ -1,0 +1,303 @@
+// Both directions for short statistics, one to a lane. See lane_tile.h.
+//
+// V is Floats, or Pair for float64 and for the lanes whose statistics leave float32's range.
+#include "coefficients.h"
+#include "dispatch.h"
+
+namespace pynorm::cpu::PYNORM_ISA {
+namespace {
+
+using Pair = Bundle<Doubles, 2>;  // as many lanes as Floats has
+using Marks = Bundle<Mask, 2>;
+constexpr Several<2> kBoth;
+constexpr int kStep = kLanes<float>;
+static_assert(kLaneGrain % kStep == 0);
+
+Pair widen(Floats v) { return {to_doubles(low_half(v)), to_doubles(high_half(v))}; }
+Pair widen(Pair v) { return v; }
+
+template <class V>
+V narrow(Pair v) {
+  if constexpr (std::is_same_v<V, Pair>) {
+    return v;
+  } else {
+    return to_floats(v.parts[0], v.parts[1]);
+  }
+}
+
+bool any_of(Marks marks) { return any(marks.parts[0] | marks.parts[1]); }
+
+Pair choose(Marks marks, Pair marked, Pair other) {
+  return partwise([](Mask m, Doubles a, Doubles b) { return m ? a : b; }, marks, marked, other);
+}
+
+template <class V>
+V read(LaneArray array, int64_t index) {
+  const char* from = array.data + index * size_of_float(array.dtype);
+  if (array.dtype == DType::float64) return narrow<V>(load<Doubles>(from, kBoth));
+  if constexpr (std::is_same_v<V, Pair>) {
+    return widen(load_floats(from, array.dtype, Full{}));
+  } else {
+    return load_floats(from, array.dtype, Full{});
+  }
+}
+
+// With `only`, the other lanes keep what they hold.
+template <class V>
+void write(LaneArray array, int64_t index, V v, [[maybe_unused]] const Marks* only = nullptr) {
+  char* to = array.data + index * size_of_float(array.dtype);
+  if constexpr (std::is_same_v<V, Pair>) {
+    if (only) v = choose(*only, v, read<Pair>(array, index));
+    if (array.dtype != DType::float64) return write(array, index, narrow<Floats>(v));
+  } else {
+    if (array.dtype != DType::float64) return store_floats(to, array.dtype, v, Full{}, false);
+  }
+  store(to, widen(v), kBoth);
+}
+
+// Each call asks for as many values as read() takes. The addresses need not be valid.
+class Prefetcher {
+ public:
+  Prefetcher(Upcoming upcoming, DType dtype)
+      : upcoming_(upcoming), step_(kStep * size_of_float(dtype)) {}
+
+  void advance() {
+    prefetch(upcoming_.start, done_);
+    if ((done_ += step_) < end_) return;
+    done_ = (end_ += upcoming_.stride) - upcoming_.run_bytes;
+  }
+
+ private:
+  Upcoming upcoming_;
+  int64_t step_, done_ = 0, end_ = upcoming_.run_bytes;
+};
+
+struct Prefetchers {
+  explicit Prefetchers(const LaneTile& tile)
+      : x(tile.next_x, tile.x.dtype),
+        dy(tile.next_dy, tile.dy.dtype),
+        out(tile.target, tile.out.dtype) {}
+
+  Prefetcher x, dy, out;
+};
+
+// x̂ from x, with the mean in two parts as in coefficients.h.
+template <class V>
+struct Standardizer {
+  Standardizer(Pair mean, Pair rstd)
+      : centre(narrow<V>(mean)),
+        slope(narrow<V>(rstd)),
+        intercept(narrow<V>((widen(centre) - mean) * rstd)),
+        too_wide(partwise([](Doubles m, Doubles r) { return is_too_large(m) | is_out_of_range(r); },
+                          mean, rstd)) {}
+
+  V operator()(V x) const { return fma(x - centre, slope, intercept); }
+
+  V centre, slope, intercept;
+  Marks too_wide;
+};
+
+// One group of a tile. Its methods take kStep statistics, from `lane` on.
+template <class V>
+class Group {
+ public:
+  using Real = std::conditional_t<std::is_same_v<V, Pair>, double, float>;
+
+  Group(const LaneTile& tile, int64_t group)
+      : tile_(tile),
+        count_(tile.runs * tile.run),
+        means_(tile.mean + group * tile.lanes),
+        rstds_(tile.rstd + group * tile.lanes),
+        values_(static_cast<Value*>(tile.memory) + (sizeof(Real) == 8 ? kMostLaneValues / 2 : 0)) {
+    static_assert(sizeof(Value[kMostLaneValues * 3 / 2]) <= kLaneMemory);
+    Value* value = values_;
+    for (int64_t run = 0; run < tile.runs; ++run) {
+      for (int64_t i = 0; i < tile.run; ++i, ++value) {
+        const int64_t row = (run * tile.groups + group) * tile.run + i;
+        value->row = row, value->index = row * tile.lanes;
+        value->weight = static_cast<Real>(tile.weight[row]),
+        value->bias = static_cast<Real>(tile.bias[row]);
+        if (tile.dweight) value->dweight = value->dbias = V{};
+      }
+    }
+  }
+
+  // Leaves m2 in place of rstd. The centre is the mean as V can hold it, which for a constant is
+  // exact.
+  Marks find_moments(int64_t lane, Prefetchers& ahead, const Marks* only) const {
+    const double share = tile_.scaling.centred ? tile_.scaling.factor : 0;
+    V centre{}, sum{}, squares{};
+    if (tile_.scaling.centred) {
+      const V first = read<V>(tile_.x, values_->index + lane);
+      for_each_value(lane,
+                     [&](Value&, int64_t i) { centre = centre + (read<V>(tile_.x, i) - first); });
+      centre = first + centre * static_cast<Real>(share);
+    }
+    for_each_value(lane, [&](Value&, int64_t i) {
+      ahead.x.advance();
+      const V d = read<V>(tile_.x, i) - centre;
+      sum = sum + d, squares = fma(d, d, squares);
+    });
+    Pair mean{}, m2 = widen(squares);
+    if (tile_.scaling.centred) {
+      const Pair rest = widen(sum) * share;
+      mean = widen(centre) + rest, m2 = Math<double>::at_least(m2 - widen(sum) * rest, 0);
+    }
+    write({reinterpret_cast<char*>(means_), DType::float64}, lane, mean, only);
+    write({reinterpret_cast<char*>(rstds_), DType::float64}, lane, m2, only);
+    const double least = (kSmallest - tile_.negligible_variance) * static_cast<double>(count_);
+    return partwise([&](Doubles v) { return ~(v < __builtin_inf()) | (v < least); }, m2);
+  }
+
+  void find_rstd() const {
+    const Scaling scaling = tile_.scaling;
+    for (int64_t i = 0, lanes = tile_.lanes; i < lanes; ++i) rstds_[i] = scaling.rstd(rstds_[i]);
+  }
+
+  Marks normalize(int64_t lane, Prefetchers& ahead, const Marks* only) const {
+    const Standardizer<V> standard(load<Doubles>(means_ + lane, kBoth),
+                                   load<Doubles>(rstds_ + lane, kBoth));
+    for_each_value(lane, [&](Value& value, int64_t i) {
+      ahead.out.advance();
+      V z = affine(standard(read<V>(tile_.x, i)), value);
+      if (tile_.activation != Activation::none) z = activate<Math<Real>>(tile_.activation, z);
+      write(tile_.out, i, z, only);
+    });
+    return standard.too_wide;
+  }
+
+  // If any lane is too wide, the parameters' terms of all are left to the second attempt.
+  Marks backward(int64_t lane, Prefetchers& ahead, const Marks* only) const {
+    const Pair rstd = load<Doubles>(rstds_ + lane, kBoth);
+    const Standardizer<V> standard(load<Doubles>(means_ + lane, kBoth), rstd);
+    V sum_g{}, sum_gx{};
+    for_each_value(lane, [&](Value& value, int64_t i) {
+      ahead.x.advance(), ahead.out.advance();
+      V x = read<V>(tile_.x, i), dy = read<V>(tile_.dy, i);
+      if (!tile_.from_output) x = standard(x);
+      if (tile_.activation != Activation::none) {
+        dy = activate<Math<Real>>(tile_.activation, affine(x, value), dy, tile_.relu_threshold)
+                 .gradient;
+      }
+      const V g = dy * value.weight;
+      sum_g = sum_g + g, sum_gx = fma(g, x, sum_gx);
+      value.standard = x, value.dy = dy;
+    });
+    auto is_too_wide = [](Mask marks, Doubles a, Doubles b) {
+      return marks | ~(magnitude(a) + magnitude(b) < kLargest);
+    };
+    const Marks too_wide = partwise(is_too_wide, standard.too_wide, widen(sum_g), widen(sum_gx));
+    const bool sums = tile_.dweight && (sizeof(Real) == 8 || !any_of(too_wide));
+
+    const Scaling& scaling = tile_.scaling;
+    const V gain = standard.slope * static_cast<Real>(scaling.dx_gain(1));
+    const V mean_g = sum_g * static_cast<Real>(scaling.mean_g(1));
+    V mean_gx = sum_gx * static_cast<Real>(scaling.factor);
+    if (scaling.clamped) {  // as Scaling::mean_gx
+      const Marks is_clamped = partwise([&](Doubles r) { return r >= 1 / scaling.eps; }, rstd);
+      mean_gx = narrow<V>(choose(is_clamped, Pair{}, widen(mean_gx)));
+    }
+    for_each_value(lane, [&](Value& value, int64_t i) {
+      ahead.dy.advance();
+      const V x = value.standard, dy = value.dy;
+      if (sums) value.dweight = fma(dy, x, value.dweight), value.dbias = value.dbias + dy;
+      if (!tile_.out.data) return;
+      V dx = gain * (dy * value.weight - fma(x, mean_gx, mean_g));
+      if (tile_.addends[0].data) dx = dx + read<V>(tile_.addends[0], i);
+      if (tile_.dx_copy.data) write(tile_.dx_copy, i, dx, only);
+      if (tile_.addends[1].data) dx = dx + read<V>(tile_.addends[1], i);
+      write(tile_.out, i, dx, only);
+    });
+    return too_wide;
+  }
+
+  void add_parameter_sums() const {
+    if (!tile_.dweight) return;
+    auto total = [](V v) { return sum_of_lanes<double, kLanes<double>>(sum_of_parts(widen(v))); };
+    for_each_value(0, [&](Value& value, int64_t) {
+      tile_.dweight[value.row] += total(value.dweight),
+          tile_.dbias[value.row] += total(value.dbias);
+    });
+  }
+
+ private:
+  // One of a statistic's values, in all the lanes.
+  struct alignas(sizeof(V)) Value {
+    V standard, dy, dweight, dbias;
+    int64_t row, index;
+    Real weight, bias;
+  };
+
+  static V affine(V standard, const Value& value) {
+    return fma(standard, splat(value.weight), splat(value.bias));
+  }
+
+  template <class Body>
+  void for_each_value(int64_t lane, Body body) const {
+    for (Value* value = values_; value != values_ + count_; ++value)
+      body(*value, value->index + lane);
+  }
+
+  const LaneTile& tile_;
+  int64_t count_;
+  double *means_, *rstds_;
+  Value* values_;
+};
+
+// Repeats a step in float64, for the lanes that it has marked.
+template <class Step>
+[[gnu::flatten, gnu::noinline]] void repeat_wide(const LaneTile& tile, int64_t index, int64_t lane,
+                                                 Marks marks, Step step) {
+  const Group<Pair> group(tile, index);
+  Prefetchers ahead(tile);
+  step(group, lane, ahead, &marks);
+  group.add_parameter_sums();
+}
+
+template <class V>
+[[gnu::flatten, gnu::noinline]] void compute(const LaneTile& given) {
+  LaneTile tile = given;  // which no store can alias
+  Prefetchers ahead(tile);
+  for (int64_t index = 0; index < tile.groups; ++index) {
+    Group<V> group(tile, index);
+    auto through_lanes = [&](auto step) {
+      for (int64_t lane = 0; lane < tile.lanes; lane += kStep) {
+        const Marks too_wide = step(group, lane, ahead, nullptr);
+        if constexpr (std::is_same_v<V, Floats>) {
+          if (any_of(too_wide)) repeat_wide(given, index, lane, too_wide, step);
+        }
+      }
+    };
+    if (tile.dy.data) {
+      through_lanes([](auto& g, auto&&... rest) { return g.backward(rest...); });
+      group.add_parameter_sums();
+    } else {
+      through_lanes([](auto& g, auto&&... rest) { return g.find_moments(rest...); });
+      group.find_rstd();
+      through_lanes([](auto& g, auto&&... rest) { return g.normalize(rest...); });
+    }
+  }
+}
+
+// A sum is rounded once, so nothing of float64 is narrowed on the way.
+[[gnu::flatten]] void add_residual(LaneArray x, LaneArray residual, LaneArray total,
+                                   int64_t count) {
+  const bool wide = x.dtype == DType::float64 || residual.dtype == DType::float64 ||
+                    total.dtype == DType::float64;
+  for (int64_t i = 0; i < count; i += kStep) {
+    wide ? write(total, i, read<Pair>(x, i) + read<Pair>(residual, i))
+         : write(total, i, read<Floats>(x, i) + read<Floats>(residual, i));
+  }
+}
+
+}  // namespace
+
+void run_in_lanes(LaneTile tile) {
+  if (const auto [residual, total] = tile.addends; !tile.dy.data && total.data) {
+    add_residual(tile.x, residual, total, tile.runs * tile.groups * tile.run * tile.lanes);
+    tile.x = total;
+  }
+  tile.x.dtype == DType::float64 ? compute<Pair>(tile) : compute<Floats>(tile);
+}
+
+}  // namespace pynorm::cpu::PYNORM_ISA
