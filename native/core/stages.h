@@ -18,7 +18,7 @@
 namespace pynorm {
 
 // In the order of the enumerators. Checks, messages and the Python binding take them from here.
-inline constexpr const char* kActivationNames[] = {"none", "relu", "silu", "gelu"};
+inline constexpr const char* kActivationNames[] = {"none", "relu", "silu", "gelu", "gelu_tanh"};
 inline constexpr const char* kGateActivationNames[] = {"silu", "sigmoid"};
 
 // ReLU passes a gradient where its stored result was positive, so not where the value before
@@ -59,6 +59,13 @@ PYNORM_INLINE Activated<V> activate(Activation activation, V z, V dy,
       const V cdf = Math::normal_cdf(z);
       const V density = Math::exp(z * Real(-0.5) * z) * Real(0.3989422804014326779);
       return {z * cdf, dy * Math::fma(z, density, cdf)};
+    }
+    case Activation::gelu_tanh: {  // (1 + tanh u) / 2 is the sigmoid of 2u
+      constexpr Real kLinear = 1.5957691216057307118, kCubic = 0.044715 * kLinear;
+      const V sigmoid = Math::sigmoid(z * (z * z * kCubic + kLinear));
+      const V bell =
+          sigmoid * (Real{1} - sigmoid) * z;  // first, since it is zero where z² overflows
+      return {z * sigmoid, dy * (sigmoid + Math::fma(bell * z, z * (3 * kCubic), bell * kLinear))};
     }
   }
   return {z, dy};

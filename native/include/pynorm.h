@@ -43,7 +43,7 @@ Array dense_like(const Array& model, void* data);
 
 enum class Operator { layer, rms, l2, group, instance, batch };
 enum class EpsMode { add, max };
-enum class Activation { none, relu, silu, gelu };
+enum class Activation { none, relu, silu, gelu, gelu_tanh };
 enum class GateActivation { silu, sigmoid };
 
 // Scratch memory for one call. On a GPU it must be ordered on the call's stream: a block is

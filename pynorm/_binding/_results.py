@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any  # of NumPy, PyTorch, CuPy or any other DLPack producer
 Axis: TypeAlias = int | Sequence[int]
-Activation: TypeAlias = Literal["relu", "silu", "gelu"] | None
+Activation: TypeAlias = Literal["relu", "silu", "gelu", "gelu_tanh"] | None
 GateActivation: TypeAlias = Literal["silu", "sigmoid"]
 DType: TypeAlias = Any  # a name, or a dtype of NumPy or PyTorch
 EpsMode: TypeAlias = Literal["add", "max"]

@@ -37,6 +37,15 @@ def _normal_density(z: Array) -> Array:
     return np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
 
 
+def _tanh_cdf(z: Array) -> Array:
+    """(1 + tanh(√(2/π) (z + 0.044715 z³))) / 2, without the cancellation in its tail."""
+    return sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3))
+
+
+def _tanh_density(z: Array) -> Array:
+    return _tanh_cdf(z) * _tanh_cdf(-z) * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * z * z)
+
+
 _Pointwise = Callable[[Array], Array]
 
 # Each function, and its slope.
@@ -46,6 +55,7 @@ ACTIVATIONS: dict[str | None, tuple[_Pointwise, _Pointwise]] = {
     "sigmoid": (sigmoid, lambda z: sigmoid(z) * sigmoid(-z)),
     "silu": (lambda z: z * sigmoid(z), lambda z: sigmoid(z) * (1 + z * sigmoid(-z))),
     "gelu": (lambda z: z * _normal_cdf(z), lambda z: _normal_cdf(z) + z * _normal_density(z)),
+    "gelu_tanh": (lambda z: z * _tanh_cdf(z), lambda z: _tanh_cdf(z) + z * _tanh_density(z)),
 }
 
 

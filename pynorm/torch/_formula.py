@@ -31,6 +31,7 @@ ACTIVATIONS: dict[str, tuple[_Function, _Function]] = {
     "relu": (torch.relu, lambda z: z > 0),
     "silu": (F.silu, lambda z: z.sigmoid() * (1 + z * (1 - z.sigmoid()))),
     "gelu": _gelu("none"),
+    "gelu_tanh": _gelu("tanh"),
 }
 GATES: dict[str, tuple[_Function, _Function]] = {
     "silu": ACTIVATIONS["silu"],
