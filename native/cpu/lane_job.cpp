@@ -205,11 +205,12 @@ class Job : public OptionalSteps {
     }
   }
 
-  static const double* spread(Vector parameter, double if_absent, double offset,
+  static const double* spread(Parameter parameter, double if_absent, double offset,
                               const ParameterRows& rows, const Unit& unit, double* values,
                               double* per_row) {
     if (!parameter.data) return std::fill_n(per_row, unit.rows, if_absent), per_row;
-    read_doubles(parameter, rows.span(unit), values);
+    const Span span = rows.span(unit);
+    read_doubles(parameter, {unit.batch * parameter.stride + span.begin, span.count}, values);
     rows.for_each_row(unit, [&](int64_t row, int64_t i) { per_row[row] = values[i] + offset; });
     return per_row;
   }

@@ -23,7 +23,7 @@ bool suits(const FeatureProblem& p) {
   const FeatureShape& shape = p.shape;
   int64_t few = shape.rows && p.scaling.centred ? kFewInCentredRows : kFewValues;
   if (has_outers_as_items(shape) && shape.outer >= kLaneGrain) few = kFewInFewColumns;
-  return shape.reduced < few && !p.gate.data && !p.parameters_broadcast;
+  return shape.reduced < few && !p.gate.data && (shape.rows || !p.parameters_per_outer);
 }
 
 // The layout plays no part, since it may differ between the two directions, and ReLU's must agree.
@@ -94,7 +94,7 @@ std::optional<LaneProblem> in_lanes(const FeatureForward& p) {
 }
 
 std::optional<LaneProblem> in_lanes(const FeatureBackward& p) {
-  if (!suits(p)) return std::nullopt;
+  if (!suits(p) || p.parameters_per_outer) return std::nullopt;
   LaneProblem lanes = describe_backward(p);
   lanes.dx_copy = items_of(p.shape, p.dx_copy);
   lanes.addend = items_of(p.shape, p.dtotal), lanes.from_output = p.from_output;

@@ -27,7 +27,7 @@ struct LaneProblem {
 
   // A feature norm has a parameter for each of a statistic's values. A channel norm has one for
   // each `values_per_...` neighbours along a run, through all the groups.
-  Vector weight, bias;
+  Parameter weight, bias;  // forward, each batch may have a set
   double weight_offset;
   int64_t values_per_weight = 0, values_per_bias = 0;
   ParameterGradient dweight, dbias;

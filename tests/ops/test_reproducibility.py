@@ -19,7 +19,7 @@ def test_same_bits_on_any_number_of_threads(backend, set_threads, case):
 
 @pytest.mark.parametrize("operator", [pynorm.layer_norm, pynorm.rms_norm, pynorm.l2_normalize])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "width"), [(1000, 77), (300, 128), (7, 9001)])
+@pytest.mark.parametrize(("rows", "width"), [(700, 3), (1000, 77), (300, 128), (7, 9001)])
 def test_a_row_depends_on_nothing_else(backend, operator, dtype, rows, width):
     x = Case("layer_norm", (rows, width), dtype).build()[1]["x"]
     x[::3] += 50  # neighbours that need a second pass, and one that needs a wider type
@@ -45,7 +45,7 @@ def test_a_row_depends_on_nothing_else(backend, operator, dtype, rows, width):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("shape", [(90, 77), (40, 128), (5, 9001)], ids=str)
+@pytest.mark.parametrize("shape", [(40, 5), (90, 77), (40, 128), (5, 9001)], ids=str)
 def test_a_fused_row_depends_on_nothing_else(backend, case, shape):
     operator, arguments, _, _ = case.but(shape=shape).build()
     arguments["x"][::3] += 50

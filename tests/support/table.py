@@ -130,6 +130,14 @@ REGIME_CASES = [
     Case("group_norm", (70, 48, 3, 3), per_group=("weight",), options={"num_groups": 6}),
     Case("group_norm", (300, 250), options={"num_groups": 5, "activation": "relu"}),
     Case("group_norm", (3, 20000), options={"num_groups": 50}),
+    Case("group_norm", (3, 6000), options={"num_groups": 2, "activation": "relu"}),
+    Case("group_norm", (40, 256, 1), per_group=("bias",), options={"num_groups": 4}),
+    Case("group_norm", (700, 8, 2, 2), layout="channels_last", options={"num_groups": 2}),
+    Case("group_norm", (90, 6, 1, 3), "bfloat16", options={"num_groups": 2, "activation": "silu"}),
+    Case("instance_norm", (50, 70, 5), options={"activation": "relu"}),
+    Case("instance_norm", (37, 45, 3, 3), "float64", "channels_last"),
+    Case("add_rms_norm", (3000, 2), "float16"),
+    Case("add_layer_norm", (1100, 8), "float64"),
     Case("instance_norm", (5, 3, 101, 103), "float16", "channels_last"),
     Case("instance_norm", (40, 50, 7, 7), "bfloat16"),
     Case("batch_norm", (4, 3, 120, 121)),
@@ -185,9 +193,15 @@ HARD_CASES = [
     # A few statistics among many need a second pass, or float64.
     *(
         Case("layer_norm", shape, values=values, options={"axis": 1})
-        for shape in [(2, 40, 995), (9, 13, 300), (200, 5, 7)]
+        for shape in [(2, 40, 995), (9, 13, 300), (200, 5, 7), (600, 5), (40, 90, 3)]
         for values in ("some_far", "some_huge")
     ),
+    *(
+        Case(operator, (20, 4, 7), values=values)
+        for operator in ("rms_norm", "layer_norm", "instance_norm")
+        for values in (1e6, "some_huge", "pm_1e30")
+    ),
+    Case("l2_normalize", (40, 3), values="pm_1e-30", options={"eps": 0.0}),
     Case("batch_norm", (100, 995), values="some_far"),
     Case("instance_norm", (2, 65, 5, 3), layout="channels_last"),
     Case("instance_norm", (1, 2, 2, 2), other_layout="channels_last"),
