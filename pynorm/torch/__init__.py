@@ -13,7 +13,7 @@ if _torch.__version__ < "2.11.0.dev0":  # a TorchVersion, which compares as vers
     raise ImportError(f"pynorm.torch needs PyTorch 2.11 or later, found {_torch.__version__}")
 
 from pynorm.torch import functional
-from pynorm.torch._convert import convert, explain, revert
+from pynorm.torch._convert import convert, explain, register, revert
 from pynorm.torch._fuse import Backend, Fusion
 from pynorm.torch._modules import (
     BatchNorm1d,
@@ -46,6 +46,7 @@ __all__ = [
     "convert",
     "explain",
     "functional",
+    "register",
     "revert",
 ]
 

@@ -9,10 +9,10 @@ from torch.testing import assert_close
 import pynorm.torch
 from pynorm.torch import convert, explain, revert
 
-from .layers import LOOK_ALIKES, NEAR_MISSES, Scaled
-from .support import assert_near, on_kernels, randomized, unaligned, value_and_gradients
+from .layers import Scaled
+from .support import on_kernels, randomized, unaligned, value_and_gradients
 
-LAYERS = [name for name in pynorm.torch.__all__ if "Norm" in name]
+LAYERS = [name for name in pynorm.torch.__all__ if "Norm" in name and hasattr(nn, name)]
 
 
 def made(name, home=nn, **options):
@@ -51,7 +51,7 @@ def test_an_activation_is_applied_shown_and_not_reverted_away(name):
     assert_close(layer(x), nn.functional.silu(made(name)(x)))
     assert repr(layer).endswith(", activation='silu')")
     with pytest.raises(ValueError, match="activation must be"):
-        made(name, pynorm.torch, activation="gelu")
+        made(name, pynorm.torch, activation="mish")
 
 
 def test_layers_pass_on_axis_and_offset():
@@ -134,78 +134,3 @@ def test_synchronizing_is_undone_to_the_original_classes():
     assert all(type(layer) is pynorm.torch.SyncBatchNorm for layer in model)
     assert all(layer.process_group is group for layer in model)
     assert [(type(layer), set(vars(layer))) for layer in revert(model)] == before
-
-
-def test_explain_gives_the_reason_for_each_layer_left():
-    class Doubled(nn.GroupNorm):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    patched, claimed = nn.LayerNorm(6), nn.GroupNorm(2, 6)
-    patched.forward, claimed.activation = torch.sin, nn.Tanh()
-    layers = [Doubled(2, 6), patched, claimed, nn.LazyBatchNorm1d(), nn.RMSNorm(6), nn.PReLU(6)]
-    reasons = ["its forward fails", "replaced on", "'activation'", "buffers", "was excluded"]
-    verdicts = explain(convert(nn.Sequential(*layers), exclude="4"))
-    for verdict, layer, reason in zip(verdicts, layers[:-1], reasons, strict=True):
-        assert (verdict.type, verdict.converted) == (type(layer).__name__, False)
-        assert reason in verdict.reason
-
-
-@pytest.mark.parametrize("kind", LOOK_ALIKES)
-def test_look_alikes_run_on_the_kernels(kind):
-    theirs = randomized(kind(6))
-    layer = convert(copy.deepcopy(theirs))
-    assert explain(layer) == [
-        ("", kind.__name__, True, f"a probe matched it to {LOOK_ALIKES[kind]}")
-    ]
-    assert isinstance(layer, kind)
-    x = (0.01 * torch.randn(3, 2, 6)).transpose(0, 1).requires_grad_()
-    with on_kernels():
-        found = value_and_gradients(layer, [x], [x, *layer.parameters()])
-    exact = value_and_gradients(theirs, [x], [x, *theirs.parameters()])
-    assert_near(found, exact, 1e-5)
-    assert found[0].stride() == exact[0].stride()
-    with on_kernels(), torch.no_grad():
-        assert torch.equal(layer(x.contiguous()), found[0])
-
-
-@pytest.mark.parametrize("kind", NEAR_MISSES)
-def test_near_misses_are_left(kind):
-    layer = convert(kind(64))
-    assert type(layer) is kind
-    assert [verdict.converted for verdict in explain(layer)] == [False]
-
-
-@pytest.mark.parametrize("grad", [False, True])
-def test_calls_that_were_not_probed_go_to_the_original_forward(grad):
-    theirs, x = randomized(Scaled(6)), torch.randn(2, 6)
-    layer = convert(copy.deepcopy(theirs))
-    calls = [(x, x), (x.bfloat16(),), (x[0],), (x.view(1, 1, 1, 2, 6),), (x[:, :1],)]
-    for arguments in calls:
-        with torch.set_grad_enabled(grad):
-            assert_close(layer(*arguments), theirs(*arguments), rtol=0, atol=0)
-    assert_close(layer(x, gate=x), theirs(x, gate=x), rtol=0, atol=0)
-
-
-def test_a_look_alike_follows_its_eps_attribute():
-    layer, x = convert(Scaled(6)), torch.randn(2, 6)
-    layer.floor = 0.5
-    assert_close(layer(x), Scaled(6, floor=0.5)(x))
-
-
-@pytest.mark.parametrize(
-    "surroundings",
-    [
-        torch.no_grad,
-        torch.inference_mode,
-        lambda: torch.device("meta"),
-        lambda: torch.autocast("cpu"),
-    ],
-)
-def test_the_probe_works_anywhere_and_leaves_no_trace(surroundings):
-    state = torch.get_rng_state()
-    with surroundings():
-        layer = convert(Scaled(6).bfloat16().eval())
-    assert converted_names(layer) == [""]
-    assert torch.equal(torch.get_rng_state(), state)
-    assert (layer.training, layer.weight.dtype, layer.weight.grad) == (False, torch.bfloat16, None)

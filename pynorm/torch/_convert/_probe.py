@@ -1,166 +1,156 @@
-"""Finds out by experiment whether a layer of an unknown class computes one of our operators."""
+"""Finds out by experiment which of our operators a layer of an unknown class computes, if any."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Protocol, TypeAlias
 
 import torch
-from torch import Tensor, nn
 
-from pynorm.torch import _formula
-from pynorm.torch._norm import Norm
+from pynorm.torch._convert import _guesses
+from pynorm.torch._convert._recipe import LAYOUTS, Lengths, Recipe
+from pynorm.torch._convert._trial import (
+    Dtypes,
+    Outcome,
+    Subject,
+    Trial,
+    are_close,
+    asking_no_ranks,
+    gradients,
+    is_failure,
+)
+from pynorm.torch._convert._watcher import Mismatch, Unsafe, Watcher
 
-RANKS = (2, 3, 4)  # of the inputs that are tried, and so of those that the verdict covers
-_SCALES = (1e-9, 1e-6, 1e-3, 1.0, 1e3, 1e6)  # small ones show eps and its place, large ones clamps
-_USUAL_EPS = (1e-5, 1e-6)  # for layers that keep theirs in no attribute
-_TOLERANCE = 1e-4  # well above float32's rounding, well below that of any 16-bit step
-
-
-class Recipe(NamedTuple):
-    """What a layer computes over its last axis."""
-
-    kind: str  # "layer" or "rms"
-    eps: str | float  # the attribute that holds it, where there is one
-    weight_offset: float
-    has_bias: bool
-    is_contiguous: bool  # whether the result always is, or follows the input's layout
-
-    def norm(self, layer: nn.Module) -> Norm:
-        eps = getattr(layer, self.eps) if isinstance(self.eps, str) else self.eps
-        layout = torch.contiguous_format if self.is_contiguous else torch.preserve_format
-        return Norm(self.kind, eps, (-1,), layout, self.weight_offset)
+_SCALES = (1e-3, 1e-6, 1e-9, 1.0, 1e6)  # small ones show eps and its place, large ones clamps
+_SCALES_OF_16_BITS = (1.0, 2.0**-8)  # whose squares float16 still holds
+_DIFFERS = "its results or gradients are not those of any of pynorm's operators"
 
 
-class Mismatch(Exception):
-    """The reason why a layer is none of our operators."""
+class Finding(Protocol):
+    @property
+    def recipe(self) -> Recipe: ...
+
+    def result_dtype(self, dtypes: Dtypes) -> torch.dtype:
+        """Raises Mismatch unless the layer follows the recipe for these too."""
 
 
-class _Trial(NamedTuple):
-    x: Tensor
-    dy: Tensor
-    results: list[Tensor]
+# For each number of axes, the recipes that a layer follows, or why there is none.
+Verdicts: TypeAlias = dict[int, list[Finding] | Mismatch]
 
 
-def stand_in(layer: nn.Module, kind: type[nn.Module]) -> nn.Module:
-    """A layer of that class with this one's attributes and parameters, but none of its hooks."""
-    twin = object.__new__(kind)
-    nn.Module.__init__(twin)
-    vars(twin).update(
-        {name: value for name, value in vars(layer).items() if name not in vars(twin)}
-    )
-    twin._parameters.update(layer._parameters)
-    return twin
+class _Probed:
+    def __init__(self, recipe: Recipe, trial: Trial, watcher: Watcher) -> None:
+        self.recipe, self._trial, self._watcher = recipe, trial._replace(is_small=True), watcher
+        self._known: dict[Dtypes, torch.dtype] = {}
+
+    def result_dtype(self, dtypes: Dtypes) -> torch.dtype:
+        if dtypes not in self._known:
+            self._known[dtypes] = self._try(dtypes)
+        return self._known[dtypes]
+
+    def _try(self, dtypes: Dtypes) -> torch.dtype:
+        for scale in _SCALES_OF_16_BITS:
+            trial = self._trial._replace(dtypes=dtypes, scale=scale)
+            theirs = trial.theirs(self.recipe, Watcher(self._watcher, trial.subject.is_trusted))
+            if not trial.are_alike(theirs, trial.ours(self.recipe, self.recipe)):
+                raise Mismatch("its forward computes something else")
+        return theirs.y.dtype
 
 
-def probe(layer: nn.Module) -> Recipe:
-    """Runs stand-ins with random weights, so the layer's own may be anywhere, or on no device."""
-    _check_structure(layer)
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.device("cpu"),
-        torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng(devices=[]),
-        warnings.catch_warnings(),
+def probe(subject: Subject, is_gated: bool, training: bool) -> Verdicts:
+    verdicts: Verdicts = {}
+    for rank in _guesses.RANKS:
+        findings: list[Finding] = []
+        mismatches = []
+        for lengths in _guesses.input_lengths(subject.sketch, rank):
+            if any(_covers(each.recipe.lengths, lengths) for each in findings):
+                continue
+            try:
+                findings.append(_find(Trial(subject, is_gated, training, lengths)))
+            except Unsafe as unsafe:
+                return dict.fromkeys(_guesses.RANKS, Mismatch(str(unsafe)))
+            except Mismatch as mismatch:
+                mismatches.append(type(mismatch)(*mismatch.args))  # without its frames
+        verdicts[rank] = findings or most_telling(mismatches)
+    return verdicts
+
+
+def most_telling(mismatches: list[Mismatch]) -> Mismatch:
+    return min(mismatches, key=lambda each: (is_failure(each), str(each) == _DIFFERS))
+
+
+def _covers(general: Lengths, special: Lengths) -> bool:
+    return all(one in (None, other) for one, other in zip(general, special, strict=True))
+
+
+def _find(trial: Trial) -> Finding:
+    is_trusted, reads = trial.subject.is_trusted, trial.subject.reads
+    watcher, earlier_reads = Watcher(is_trusting=is_trusted), set(reads)
+    rough = trial._replace(scale=30.0)  # at which eps hardly matters
+    reads.clear()
+    try:
+        if is_trusted:
+            first = rough.theirs(None, watcher)
+        else:
+            first = asking_no_ranks(watcher, lambda: rough.theirs(None, watcher))
+    finally:
+        own_reads = set(reads)
+        reads.update(earlier_reads)
+    for guess in _rough_matches(rough, first, own_reads):
+        for recipe in _guesses.constants(trial.subject.sketch, own_reads, guess):
+            if all(trial._replace(scale=scale).agrees(recipe) for scale in _SCALES):
+                if not trial._replace(is_small=True).agrees(recipe, Watcher(watcher, is_trusted)):
+                    raise Mismatch("its results depend on the lengths of its input")
+                return _Probed(_with_layout(trial, recipe), trial, watcher)
+    raise Mismatch(_DIFFERS)
+
+
+def _rough_matches(trial: Trial, first: Outcome, reads: set[str]) -> Iterator[Recipe]:
+    """The guesses whose y is near the layer's."""
+    largest = torch.zeros(first.y.numel(), dtype=torch.float32)
+    largest[first.y.argmax()] = 1  # which no ReLU has cut off
+    extents = _guesses.extents_of(gradients(first, largest.view(first.y.shape))[0])
+    sketch = trial.subject.sketch
+    for guess in _guesses.recipes(
+        sketch, reads, trial.lengths, trial.shape(), extents, trial.is_gated
     ):
-        warnings.simplefilter("ignore")
-        torch.default_generator.manual_seed(0)
-        width = len(layer.get_parameter("weight"))
-        parameters = {name: _noise(width) for name, _ in layer.named_parameters()}
+        ours = trial.ours(guess, None)
+        if ours is not None and are_close(first.y, ours.y, 1e-2):
+            yield guess._replace(tail=first.tail)
+
+
+def _with_layout(trial: Trial, recipe: Recipe) -> Recipe:
+    """The one whose strides are the layer's, above all for contiguous and channels-last inputs."""
+    axes = tuple(range(len(trial.lengths)))
+    orders = dict.fromkeys([axes, (0, *axes[2:], *axes[1:2]), (*axes[1:2], 0, *axes[2:])])
+    strides = {}
+    for order in orders:
         try:
-            trials = list(_trials(layer, parameters))
-            is_contiguous = _check_conventions(layer, parameters)
-        except Mismatch:
+            theirs = trial._replace(order=order).theirs(recipe)
+        except Mismatch as mismatch:
+            if is_failure(mismatch):  # such as a view that needs a contiguous input
+                continue
             raise
-        except Exception as error:  # the forward is anybody's
-            raise Mismatch(f"its forward fails on a probe's input: {error!r}") from error
-        for recipe in _recipes(layer, "bias" in parameters, is_contiguous):
-            if all(_predicts(recipe.norm(layer), parameters, trial) for trial in trials):
-                return recipe
-    raise Mismatch(
-        "its results or gradients are not those of an RMS or layer norm of the last axis"
-    )
+        if not trial._replace(order=order).are_alike(
+            theirs, trial._replace(order=order).ours(recipe, recipe)
+        ):
+            raise Mismatch("its results depend on the layout of its input")
+        strides[order] = theirs.y.stride()
+
+    best, best_matches = recipe, [False]
+    for layout in LAYOUTS:
+        if layout == "innermost" and not _can_move_axis(recipe):
+            continue
+        guess = recipe._replace(layout=layout)
+        results = {order: trial._replace(order=order).ours(guess, guess) for order in strides}
+        matches = [
+            ours is not None and ours.y.stride() == strides[o] for o, ours in results.items()
+        ]
+        if all(matches):
+            return guess
+        if matches > best_matches:
+            best, best_matches = guess, matches
+    return best
 
 
-def _check_structure(layer: nn.Module) -> None:
-    if layer._modules:
-        raise Mismatch("it holds other layers")
-    if any(True for _ in layer.buffers()):
-        raise Mismatch("it has buffers")
-    parameters = dict(layer.named_parameters(remove_duplicate=False))
-    if parameters.keys() not in ({"weight"}, {"weight", "bias"}):
-        raise Mismatch("its parameters are not a weight, with or without a bias")
-    if any(nn.parameter.is_lazy(each) for each in parameters.values()):
-        raise Mismatch("its parameters have no shape yet")
-    shape = parameters["weight"].shape
-    if len(shape) != 1 or shape[0] < 2 or any(each.shape != shape for each in parameters.values()):
-        raise Mismatch("its parameters are not vectors of one length, 2 or more")
-
-
-def _noise(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.float32)
-
-
-def _twin(layer: nn.Module, parameters: dict[str, Tensor], dtype: torch.dtype) -> nn.Module:
-    twin = stand_in(layer, type(layer))
-    for name, values in parameters.items():
-        twin.register_parameter(name, nn.Parameter(values.to(dtype, copy=True)))
-    return twin
-
-
-def _trials(layer: nn.Module, parameters: dict[str, Tensor]) -> Iterator[_Trial]:
-    for training in False, True:
-        twin = _twin(layer, parameters, torch.float32).train(training)
-        attributes = dict(vars(twin))
-        for rank in RANKS:
-            shape = (*(3, 2)[: rank - 2], len(_SCALES), len(parameters["weight"]))
-            x = (_noise(*shape) + 0.5) * torch.tensor(_SCALES, dtype=torch.float32)[:, None]
-            dy = _noise(*shape)
-            leaves = [twin.get_parameter(name) for name in parameters]
-            yield _Trial(x, dy, _results(twin.forward, x, leaves, dy))
-        if any(value is not attributes.get(name) for name, value in vars(twin).items()):
-            raise Mismatch("its forward changes its attributes")
-
-
-def _results(
-    forward: Callable[[Tensor], Tensor], x: Tensor, parameters: Sequence[Tensor], dy: Tensor
-) -> list[Tensor]:
-    """y, then the gradients of x and the parameters."""
-    x = x.detach().requires_grad_()
-    y = forward(x)
-    if not isinstance(y, Tensor) or y.shape != x.shape or y.dtype != x.dtype:
-        raise Mismatch("its result is not one tensor of its input's shape and dtype")
-    dx, *others = torch.autograd.grad(y, [x, *parameters], dy)
-    return [y.detach(), dx, *others]
-
-
-def _check_conventions(layer: nn.Module, parameters: dict[str, Tensor]) -> bool:
-    """Checks that other dtypes are kept too, and tells whether results are made contiguous."""
-    x = _noise(2, 3, len(parameters["weight"])).transpose(0, 1)
-    for dtype in torch.float16, torch.bfloat16, torch.float64:
-        y = _twin(layer, parameters, dtype).forward(x.to(dtype))
-        if y.dtype != dtype:
-            raise Mismatch(f"it gives {y.dtype} for {dtype}")
-    return bool(y.is_contiguous())
-
-
-def _recipes(layer: nn.Module, has_bias: bool, is_contiguous: bool) -> Iterator[Recipe]:
-    names = [name for name, value in vars(layer).items() if type(value) is float and 0 <= value < 1]
-    forms = [("layer", 0.0)] if has_bias else [("rms", 0.0), ("rms", 1.0), ("layer", 0.0)]
-    for eps in [*names, *_USUAL_EPS]:
-        for kind, offset in forms:
-            yield Recipe(kind, eps, offset, has_bias, is_contiguous)  # type: ignore[arg-type]
-
-
-def _predicts(norm: Norm, parameters: dict[str, Tensor], trial: _Trial) -> bool:
-    leaves = {name: values.double().requires_grad_() for name, values in parameters.items()}
-
-    def forward(x: Tensor) -> Tensor:
-        return _formula.normalized(norm, x, leaves["weight"], leaves.get("bias"))
-
-    expected = _results(forward, trial.x.double(), list(leaves.values()), trial.dy.double())
-    return all(
-        # Row by row, since their scales differ.
-        bool(((found - exact).abs().amax(-1) <= _TOLERANCE * exact.abs().amax(-1)).all())
-        for found, exact in zip(trial.results, expected, strict=True)
-    )
+def _can_move_axis(recipe: Recipe) -> bool:
+    is_feature_norm = recipe.norm.kind in ("layer", "rms", "l2")
+    return is_feature_norm and len(recipe.norm.axes) == len(recipe.parameter_shape) == 1

@@ -1,0 +1,184 @@
+"""Converts a model's layers, and back, by assigning their `__class__`.
+
+Each layer stays the same object, so its parameters, its hooks and all references to it survive.
+"""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeAlias, TypeVar
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from pynorm.torch import _modules
+from pynorm.torch._convert._classes import can_change_forward, current_class, own_class, set_class
+from pynorm.torch._convert._kind import kind_of
+from pynorm.torch._convert._look_alikes import LookAlike, look_alike_class
+from pynorm.torch._convert._recipe import Recipe
+from pynorm.torch._convert._watcher import Mismatch
+from pynorm.torch._modules import BatchLayer, Layer
+from pynorm.torch._sync_batch_norm import SyncBatchNorm
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Excluded: TypeAlias = str | type[nn.Module] | nn.Module
+
+_OURS: dict[type[nn.Module], type[Layer]] = {
+    nn.LayerNorm: _modules.LayerNorm,
+    nn.RMSNorm: _modules.RMSNorm,
+    nn.GroupNorm: _modules.GroupNorm,
+    nn.InstanceNorm1d: _modules.InstanceNorm1d,
+    nn.InstanceNorm2d: _modules.InstanceNorm2d,
+    nn.InstanceNorm3d: _modules.InstanceNorm3d,
+    nn.BatchNorm1d: _modules.BatchNorm1d,
+    nn.BatchNorm2d: _modules.BatchNorm2d,
+    nn.BatchNorm3d: _modules.BatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+}
+_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+_REPLACED = "its forward has been replaced on the instance"
+
+
+def convert(
+    model: _Model,
+    *,
+    sync_batch_norm: bool = False,
+    process_group: Any = None,
+    exclude: _Excluded | Iterable[_Excluded] = (),
+) -> _Model:
+    """Puts the model's norm layers on pynorm's kernels, in place, and returns the model.
+
+    That is the layers of exactly a `torch.nn` norm class, and those of other classes that a
+    numerical probe shows to compute one of our operators. With `sync_batch_norm`, batch norms
+    synchronize over `process_group`, and each that cannot gets a warning. `exclude` holds
+    qualified names, classes or modules, which are left with everything inside them.
+
+    >>> import torch, pynorm.torch
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+    >>> type(pynorm.torch.convert(model)[1])
+    <class 'pynorm.torch.LayerNorm'>
+    """
+    check_model(model)
+    if process_group is not None and not sync_batch_norm:
+        raise ValueError("process_group was given, but is used only with sync_batch_norm=True")
+    excluded = _excluded_layers(model, exclude)
+    # Every layer is judged before any is changed, since a registered class may raise an error.
+    verdicts = [
+        (name, layer, verdict_on(layer))
+        for name, layer in model.named_modules()
+        if id(layer) not in excluded
+    ]
+    for name, layer, verdict in verdicts:
+        if not isinstance(verdict, str):
+            set_class(layer, verdict)
+        if sync_batch_norm and (reason := _synchronize(layer, process_group)):
+            reason = verdict if isinstance(verdict, str) else reason
+            warnings.warn(
+                f"{name or 'the model'} ({type(layer).__name__}) is not synchronized, so each rank "
+                f"will use statistics of its own: {reason}",
+                stacklevel=2,
+            )
+    return model
+
+
+def revert(model: _Model) -> _Model:
+    """Undoes `convert`, in place, and returns the model.
+
+    A layer that uses an option of ours, such as `activation`, has no PyTorch twin, and stays.
+
+    >>> import torch, pynorm.torch
+    >>> type(pynorm.torch.revert(pynorm.torch.LayerNorm(4))) is torch.nn.LayerNorm
+    True
+    """
+    check_model(model)
+    for name, layer in model.named_modules():
+        cls = current_class(layer)
+        if cls is not own_class(layer):
+            if layer._pynorm_synchronizes:
+                del layer.process_group
+            set_class(layer, own_class(layer))
+        elif isinstance(layer, Layer) and cls in _THEIRS and not layer._options_in_use():
+            if not can_change_forward(layer):
+                warnings.warn(f"{name or 'the model'} stays converted: {_REPLACED}", stacklevel=2)
+                continue
+            theirs = _THEIRS[cls]
+            if isinstance(layer, SyncBatchNorm) and "_reverts_to" in vars(layer):
+                theirs = getattr(nn, layer._reverts_to)
+                del layer._reverts_to, layer.process_group
+            for option in layer._options:
+                vars(layer).pop(option, None)
+            set_class(layer, theirs)
+    return model
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def verdict_on(layer: nn.Module) -> type[nn.Module] | str:
+    """The class that the layer has once it is converted, or why it is left."""
+    cls = own_class(layer)
+    if issubclass(cls, (Layer, LookAlike)):
+        return cls
+    if not can_change_forward(layer):
+        return _REPLACED
+    if ours := _OURS.get(cls):
+        for option in ours._options:
+            if hasattr(layer, option):
+                return f"its attribute {option!r} would be taken for pynorm's option"
+        return ours
+    try:
+        return look_alike_class(kind_of(layer), getattr(layer, "_pynorm_synchronizes", False))
+    except Mismatch as mismatch:
+        return str(mismatch)
+
+
+def _synchronize(layer: Any, process_group: Any) -> str | None:
+    """Tells why not, if the layer is a batch norm that is left to itself."""
+    cls = current_class(layer)
+    recipes = layer._pynorm_kind.recipes_in_training() if cls is not own_class(layer) else []
+    if recipes and not any(map(Recipe.uses_the_batch, recipes)):
+        return None
+    if recipes and not layer._pynorm_synchronizes:
+        if hasattr(layer, "process_group"):
+            return "its attribute 'process_group' would be taken for pynorm's"
+        set_class(layer, look_alike_class(layer._pynorm_kind, synchronizes=True))
+        layer.process_group = None
+    elif cls in _THEIRS and issubclass(cls, BatchLayer) and cls is not SyncBatchNorm:
+        layer._reverts_to, layer.process_group = cls.__name__, None
+        set_class(layer, SyncBatchNorm)
+    elif not recipes and not isinstance(layer, SyncBatchNorm):
+        is_done = isinstance(layer, nn.SyncBatchNorm) and process_group in (
+            None,
+            layer.process_group,
+        )
+        if is_done or not _is_like_a_batch_norm(layer):
+            return None
+        return "in training it is not known to be one of pynorm's batch norms"
+    if process_group is not None:
+        layer.process_group = process_group
+    return None
+
+
+def _is_like_a_batch_norm(layer: nn.Module) -> bool:
+    if isinstance(layer, _InstanceNorm):
+        return False
+    return isinstance(layer, _BatchNorm) or "running_var" in layer._buffers
+
+
+def _excluded_layers(model: nn.Module, exclude: _Excluded | Iterable[_Excluded]) -> set[int]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    roots: list[nn.Module] = []
+    for item in [exclude] if isinstance(exclude, (str, type, nn.Module)) else exclude:
+        if isinstance(item, type):
+            roots += [each for each in named.values() if isinstance(each, item)]
+        elif isinstance(item, nn.Module):
+            roots.append(item)
+        elif not isinstance(item, str):
+            raise TypeError(f"exclude must hold names, classes or modules, got {item!r}")
+        elif item in named:
+            roots.append(named[item])
+        else:
+            raise ValueError(f"exclude names {item!r}, which is not in model.named_modules()")
+    return {id(layer) for root in roots for layer in root.modules()}
