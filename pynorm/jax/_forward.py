@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pynorm import _core
-from pynorm._binding._libraries import DTYPES, missing, unsupported_dtype
+from pynorm._binding._libraries import DTYPES, missing, refuse_lookalikes, unsupported_dtype
 from pynorm.jax._call import MEAN, MESSAGES, RSTD, RUNNING, Arrays, Call, Y
 from pynorm.jax._gradients import forward_and_save, gradients
 from pynorm.jax._primitive import run, varying_alike
@@ -18,6 +18,8 @@ from pynorm.jax._ranks import Ranks, ranks_along, with_messages
 def as_array(name: str, value: Any) -> jax.Array:
     if value is None:
         raise missing(name)
+    if not isinstance(value, jax.Array):
+        refuse_lookalikes(name, value)
     array = jnp.asarray(value)
     if array.dtype.kind in "biu":
         return array.astype(float)

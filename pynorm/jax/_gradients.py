@@ -39,7 +39,7 @@ def gradients(call: Call, inputs: Arrays, wanted: Mapping[str, Any]) -> dict[str
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, names: Any) -> Any:
-    if call.backward:
+    if call.backward or MESSAGES in call.results:
         raise NotImplementedError(
             "pynorm.jax has no second derivatives; write this norm with jax.numpy to take them"
         )

@@ -1,6 +1,5 @@
 """The exchange of a batch norm whose samples lie on several devices."""
 
-import math
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
@@ -23,11 +22,11 @@ def with_messages(
 ) -> dict[str, jax.Array]:
     """The inputs, and every rank's message in their order."""
     needed = inputs if call.backward else {"x": inputs["x"]}
-    mine = run(call.but(results=(MESSAGES,)), needed)[MESSAGES]
-    rank = jnp.int32(0)
-    for name, size in ranks:
-        rank = rank * size + jax.lax.axis_index(name)
-    is_mine = jnp.arange(math.prod(size for _, size in ranks)) == rank
-    # A sum of words and zeros gathers them, and JAX knows its result to be the same on every rank.
-    placed = jnp.where(is_mine[:, None, None], mine[..., None, :, :], 0)
-    return {**inputs, MESSAGES: jax.lax.psum(placed, tuple(name for name, _ in ranks))}
+    messages = run(call.but(results=(MESSAGES,)), needed)[MESSAGES][..., None, :, :]
+    for name, size in reversed(ranks):
+        is_mine = jnp.arange(size, dtype=jnp.int32) == jax.lax.axis_index(name)
+        is_mine = is_mine.reshape(*[1] * call.repeats, size, 1, 1, 1)
+        # A sum of words and zeros gathers them, and JAX knows it to be the same on every rank.
+        placed = jnp.where(is_mine, messages[..., None, :, :, :], 0)
+        messages = jax.lax.collapse(jax.lax.psum(placed, name), call.repeats, call.repeats + 2)
+    return {**inputs, MESSAGES: messages}

@@ -1,5 +1,6 @@
 """Arguments, errors, derivatives, and the process that calls run in."""
 
+import functools
 import inspect
 import os
 import runpy
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import sparse
 from jax_cases import FORMS, Problem, calls_in
 from support.cases import Case, bits
 
@@ -90,6 +92,8 @@ def test_bad_arguments_that_only_jax_has():
         pynorm.jax.layer_norm(X, dtype="float64")
     with pytest.raises(TypeError, match="weight has dtype float8_e4m3fn"):
         pynorm.jax.layer_norm(X, jnp.ones(5, jnp.float8_e4m3fn))
+    with pytest.raises(TypeError, match="sparse"):
+        pynorm.jax.layer_norm(sparse.empty((2, 2)))
     with pytest.raises(TypeError, match="axis_name must name an axis"):
         pynorm.jax.sync_batch_norm(X, axis_name=None, training=True)
     with pytest.raises(NameError, match="unbound axis name: ranks"):
@@ -137,6 +141,17 @@ def test_other_derivatives_raise(compiled):
     ]:
         with pytest.raises(NotImplementedError, match=message):
             compiled(function)(X)
+
+
+def test_other_derivatives_raise_across_ranks():
+    def loss(x):
+        rank = functools.partial(pynorm.jax.sync_batch_norm, axis_name="ranks", training=True)
+        return (jax.vmap(rank, axis_name="ranks")(x) ** 3).sum()
+
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jit(jax.jacfwd(loss))(X)
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        jax.jit(jax.grad(lambda x: jax.grad(loss)(x).sum()))(X)
 
 
 @pytest.mark.parametrize(("dtype", "result"), [("int8", 1), ("float8_e4m3fn", 0)])

@@ -160,6 +160,23 @@ def test_shard_map_over_some_axes_of_a_mesh():
     problem.verify(jax.jit(lambda arrays: problem.step(arrays, forward))(arrays))
 
 
+def test_ranks_along_a_mesh_axis_and_a_mapped_one_under_strict_promotion():
+    problem = synchronized(LARGE_MEANS[0], ("data", "examples"))
+    out_axes = {"y": 0, **dict.fromkeys(RUNNING)}
+
+    def on_a_device(arrays):
+        def example(x):
+            return Problem.forward(problem, arrays | {"x": x[None]})
+
+        results = jax.vmap(example, out_axes=out_axes, axis_name="examples")(arrays["x"])
+        return results | {"y": results["y"][:, 0]}
+
+    problem.forward = on_a_device
+    forward = shard_mapped(problem, mesh_of(data=2), "data", check_vma=False)
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        problem.verify(jax.jit(lambda arrays: problem.step(arrays, forward))(problem.arrays))
+
+
 @pytest.mark.parametrize("transform", [jax.vmap, jax.pmap])
 def test_ranks_of_vmap_and_pmap_get_their_shares(transform):
     problem = synchronized(LARGE_MEANS[1], "ranks")
