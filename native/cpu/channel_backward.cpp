@@ -6,6 +6,7 @@
 #include "drivers.h"
 #include "parameters.h"
 #include "stages.h"
+#include "wide_groups.h"
 
 namespace pynorm::cpu {
 namespace {
@@ -148,6 +149,7 @@ class Job : public ChannelJob {
 }  // namespace
 
 void solve(const ChannelBackward& problem, Workspace& workspace) {
+  if (has_wide_groups(problem.shape)) return solve_in_slices(problem, workspace);
   const ChannelUnits units(problem, reduces(problem));
   Work work{units.count, units.count, units.bytes, problem.exchange != nullptr};
   if (needs_partials(problem)) {

@@ -3,6 +3,7 @@
 #include "checks.h"
 #include "drivers.h"
 #include "parameters.h"
+#include "wide_groups.h"
 
 namespace pynorm::cpu {
 namespace {
@@ -103,6 +104,7 @@ class Job : public ChannelJob {
 }  // namespace
 
 void solve(const ChannelForward& problem, Workspace& workspace) {
+  if (has_wide_groups(problem.shape)) return solve_in_slices(problem, workspace);
   const ChannelUnits units(problem, !problem.frozen);
   const Schedule schedule({units.count, units.count, units.bytes, problem.exchange != nullptr});
   schedule.run(Job(problem, units, schedule, workspace), workspace);

@@ -213,7 +213,9 @@ class Group {
 
   void add_parameter_sums() const {
     if (!tile_.dweight) return;
-    auto total = [](V v) { return sum_of_lanes<double, kLanes<double>>(sum_of_parts(widen(v))); };
+    auto total = [](V v) {
+      return fold_lanes(sum_of_parts(widen(v)), [](auto a, auto b) { return a + b; });
+    };
     for_each_value(0, [&](Value& value, int64_t) {
       tile_.dweight[value.row] += total(value.dweight),
           tile_.dbias[value.row] += total(value.dbias);

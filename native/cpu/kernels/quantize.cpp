@@ -6,11 +6,12 @@
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
 
+using Integers = Vec<int32_t>;
+
 // Both take values within the limit, or NaN, and leave their bits in the low byte of each word.
 Words to_int8(Floats v) { return bits_as<Words>((v == v ? v : Floats{}) + 0x1.8p23f); }
 
 Words to_float8(Floats v) {
-  using Integers = Vec<int32_t>;
   // Beside 2^20 times its own power of two, a value keeps three bits of its fraction. Subnormals
   // have the spacing of 2^-6.
   constexpr int32_t kLeastExponent = 127 - 6;
@@ -35,15 +36,19 @@ void store_quantized(const float* y, int64_t count, float scale, DType dtype, ch
 
 // As integers, magnitudes keep their order, and NaN is the largest.
 [[gnu::flatten]] float find_peak(const float* y, int64_t count, float so_far) {
-  using Integers = Vec<int32_t>;
+  auto larger = [](auto a, auto b) { return a > b ? a : b; };
+  auto bits_at = [&](int64_t i, auto lanes) {
+    return bits_as<Integers>(magnitude(load<Floats>(y + i, lanes)));
+  };
+  constexpr int kOne = kLanes<float>;
   Integers peaks = bits_as<Integers>(splat(so_far));
-  for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
-    const Integers bits = bits_as<Integers>(magnitude(load<Floats>(y + i, lanes)));
-    peaks = bits > peaks ? bits : peaks;
-  });
-  int32_t peak = peaks[0];
-  for (int lane = 1; lane < kLanes<float>; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
-  return bits_as<float>(peak);
+  int64_t i = 0;
+  for (; i + 2 * kOne <= count; i += 2 * kOne) {
+    peaks = larger(peaks, larger(bits_at(i, Full{}), bits_at(i + kOne, Full{})));
+  }
+  for (; i < count; i += kOne)
+    peaks = larger(peaks, bits_at(i, static_cast<int>(smaller(kOne, count - i))));
+  return bits_as<float>(fold_lanes(peaks, larger));
 }
 
 [[gnu::flatten]] void quantize(const float* y, int64_t count, float scale, Vector to) {

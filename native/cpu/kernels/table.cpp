@@ -13,6 +13,19 @@ namespace {
   });
 }
 
+[[gnu::flatten]] void narrow(const double* from, Vector to, int64_t count) {
+  char* target = static_cast<char*>(to.data);
+  const int64_t size = size_of(to.dtype), whole = count / kLanes<float> * kLanes<float>;
+  for (int64_t i = 0; i < whole; i += kLanes<float>) {
+    const auto pair = load<Doubles>(from + i, Several<2>{});
+    store_floats(target + i * size, to.dtype, to_floats(pair.parts[0], pair.parts[1]), Full{},
+                 false);
+  }
+  for_each_vector<double>(whole, count, [&](int64_t i, auto lanes) {
+    Wide::write(target + i * size, to.dtype, load<Doubles>(from + i, lanes), lanes);
+  });
+}
+
 [[gnu::flatten]] void convert_through_floats(Vector from, Vector to, int64_t count) {
   const char* source = static_cast<const char*>(from.data);
   char* target = static_cast<char*>(to.data);
@@ -28,6 +41,8 @@ void convert(Vector from, Vector to, int64_t count) {
     memcpy(to.data, from.data, count * size_of(to.dtype));
   } else if (to.dtype == DType::float64) {
     widen(from, static_cast<double*>(to.data), count);
+  } else if (from.dtype == DType::float64) {
+    narrow(static_cast<const double*>(from.data), to, count);
   } else {
     convert_through_floats(from, to, count);
   }

@@ -56,7 +56,9 @@ inline Halves to_bfloat16(Floats v) {
   return bits_as<Halves>(_mm512_castsi512_si256(bits_as<__m512i>(to_bfloat16(v, v))));
 }
 
-inline Bytes low_bytes(Words v) { return __builtin_convertvector(v, Bytes); }
+inline Bytes low_bytes(Words v) {
+  return bits_as<Bytes>(_mm512_cvtepi32_epi8(bits_as<__m512i>(v)));
+}
 
 template <class V>
 V load_first(const void* from, int bytes) {

@@ -85,7 +85,7 @@ struct Fused {
 
  private:
   template <class From, class To>
-  [[gnu::noinline]] static void convert(const From* from, To* to, int count) {
+  [[gnu::noinline]] static void convert(const From* __restrict from, To* __restrict to, int count) {
     for (int i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
   }
 };

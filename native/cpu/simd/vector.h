@@ -96,14 +96,18 @@ V zero_the_rest(V v, Overlapping lanes) {
   return bits_as<V>(bits_as<Words>(v) & ~first_lanes<V>(kLanes<Lane<V>> - lanes.fresh));
 }
 
-template <class T, int count>
-T sum_of_lanes(const Pack<T, count>& v) {
-  if constexpr (count == 2) {
-    return v[0] + v[1];
+// Combines a vector's halves, then those of the result, down to one value.
+template <class V, class Combine>
+Lane<V> fold_lanes(V v, Combine combine) {
+  if constexpr (sizeof v == 2 * sizeof v[0]) {
+    return combine(v[0], v[1]);
   } else {
-    Pack<T, count / 2> halves[2];
-    memcpy(halves, &v, sizeof v);
-    return sum_of_lanes<T, count / 2>(halves[0] + halves[1]);
+    using Halved = Pack<Lane<V>, sizeof v / sizeof v[0] / 2>;
+    struct Both {
+      Halved low, high;
+    };
+    const Both halves = bits_as<Both>(v);
+    return fold_lanes(combine(halves.low, halves.high), combine);
   }
 }
 
