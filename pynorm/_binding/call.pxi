@@ -15,6 +15,9 @@ import numpy as np
 from pynorm._binding._libraries import overlaps_itself
 from pynorm._binding._streams import ordered_with
 
+cdef enum:
+    MOST_VALUES_WITH_THE_GIL = 4096
+
 
 @cython.final
 cdef class _Table:
@@ -48,7 +51,7 @@ cdef class _Call(_Viewer):
     cdef char* arrays  # the Forward or Backward that `operands` reads
     cdef PyObject* inputs[native.kMostRows]  # by row, as models for results
     cdef dict copies  # by row: (an output's memory, the copy that the core writes instead)
-    cdef bint outputs_are_blank
+    cdef bint is_forward, outputs_are_blank
     cdef object memory_format  # PyTorch's, for results of x's shape; None keeps x's
 
     @staticmethod
@@ -57,7 +60,8 @@ cdef class _Call(_Viewer):
         call.norm, call.table, call.arrays = norm, table, <char*>arrays
         call.serves_autograd, call.outputs_are_blank = serves_autograd, True
         call.quantizes = native.is_quantized(norm[0])
-        if table is FORWARD:
+        call.is_forward = table is FORWARD
+        if call.is_forward:
             call.operands = native.Operands((<native.Forward*>arrays)[0])
         else:
             call.operands = native.Operands((<native.Backward*>arrays)[0])
@@ -175,14 +179,25 @@ cdef class _Call(_Viewer):
                 _library_of(array).mark_written(array)
 
     cdef int run_core(self) except -1:
-        if self.table is FORWARD:
+        if self.is_brief():
+            return self.enter_core()
+        with nogil:
+            self.enter_core()
+
+    cdef int enter_core(self) except -1 nogil:
+        if self.is_forward:
             (<native.Forward*>self.arrays).outputs_are_blank = self.outputs_are_blank
-            with nogil:
-                native.forward(self.norm[0], (<native.Forward*>self.arrays)[0], self.context)
+            native.forward(self.norm[0], (<native.Forward*>self.arrays)[0], self.context)
         else:
             (<native.Backward*>self.arrays).outputs_are_blank = self.outputs_are_blank
-            with nogil:
-                native.backward(self.norm[0], (<native.Backward*>self.arrays)[0], self.context)
+            native.backward(self.norm[0], (<native.Backward*>self.arrays)[0], self.context)
+        return 0
+
+    cdef inline bint is_brief(self) noexcept:
+        """Over in microseconds: releasing the GIL would be a good part of that, and help nobody."""
+        if self.device != HOST or self.norm.exchange != NULL:
+            return False
+        return 0 < native.element_count(self.view(0)[0]) <= MOST_VALUES_WITH_THE_GIL
 
     cdef int check_copied_outputs(self) except -1:
         """The core sees only the copies, so it cannot tell where the originals overlap."""

@@ -31,7 +31,9 @@ cdef class _Returns:
         self.one_bool_each = f"{number} bools, for {', '.join(names[:self.count - 1])} and {name}"
 
     cdef tuple outs(self, object out):
-        return self.no_outs if out is None else _several("out", out, self.count, self.one_array_each)
+        if out is None:
+            return self.no_outs
+        return _several("out", out, self.count, self.one_array_each)
 
 
 cdef int Y = FORWARD.rows["out (y)"], SCALE = FORWARD.rows["out (scale)"], DY = BACKWARD.rows["dy"]
