@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, contiguous_format
+from torch import Tensor, contiguous_format, preserve_format
 
 from pynorm._binding._results import Activation
 from pynorm.torch._checks import as_dtype
@@ -41,7 +41,7 @@ def group_norm(
     tensor([[0., 1., 1., 0.]])
     """
     route = forward_route(input, weight, bias, skip)
-    layout = suggested_format(input) if route else contiguous_format
+    layout = suggested_format(input) if route else preserve_format
     dtype = result_dtype("group_norm", input, dtype)
     norm = Norm(
         "group", eps, (1,), layout, weight_offset, activation, num_groups, True, 0.0, None, dtype
@@ -78,7 +78,7 @@ def batch_norm(
     (tensor([[-1.0000,  1.0000]]), tensor([2.]))
     """
     route = forward_route(input, weight, bias, skip, running_mean, running_var)
-    layout = batch_norm_format(input) if route else contiguous_format
+    layout = batch_norm_format(input) if route else preserve_format
     dtype = None if dtype is None else as_dtype("dtype", dtype)
     step = momentum if training else 0.0
     norm = Norm("batch", eps, (1,), layout, 0.0, activation, 1, training, step, None, dtype)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from pynorm.torch import _formula
 from pynorm.torch._checks import check_activation, check_operands
-from pynorm.torch._conventions import HALVES
+from pynorm.torch._conventions import HALVES, suggested_format
 from pynorm.torch._norm import Norm
+from pynorm.torch._route import _is_transformed
 
 
 def compose(
@@ -42,7 +43,21 @@ def compose(
         if weight is not None and norm.weight_offset:
             weight = _formula.widened(weight) + norm.weight_offset
         y = _tracked(function, norm, wide, weight, bias, running)
-    return _formula.after_affine(norm, y, other).to(norm.dtype or x.dtype)
+    y = _formula.after_affine(norm, y, other).to(norm.dtype or x.dtype)
+    return laid_out(y, x, norm.memory_format)
+
+
+def laid_out(y: Tensor, x: Tensor, memory_format: torch.memory_format) -> Tensor:
+    """y with the strides that the kernels give, so that a view of it works on any route."""
+    if not isinstance(y, Tensor) or y.is_nested or _is_transformed():
+        return y
+    if memory_format is torch.preserve_format:
+        memory_format = suggested_format(x)
+        if not x.is_contiguous(memory_format=memory_format):
+            return y if y.stride() == x.stride() else torch.zeros_like(x, dtype=y.dtype) + y
+    if y.is_contiguous(memory_format=memory_format):
+        return y  # and a graph gets no node
+    return y.contiguous(memory_format=memory_format)
 
 
 def is_pytorchs_own(

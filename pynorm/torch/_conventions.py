@@ -56,5 +56,7 @@ def batch_norm_format(x: Tensor) -> torch.memory_format:
     return last if last is not None and x.is_contiguous(memory_format=last) else suggested_format(x)
 
 
-def default_rms_eps(x: Tensor) -> float:
+def default_rms_eps(x: Tensor) -> Any:
+    if not isinstance(x, Tensor):  # a tracer's stand-in, whose dtype PyTorch will know later
+        return None
     return 2.0**-52 if x.dtype in _DOUBLES else 2.0**-23

@@ -10,7 +10,7 @@ from torch import Tensor, contiguous_format, preserve_format
 
 from pynorm._binding._results import Axis, GateActivation
 from pynorm.torch._checks import check_choice, check_tensor, optional_dtype
-from pynorm.torch._composite import compose
+from pynorm.torch._composite import compose, laid_out
 from pynorm.torch._conventions import default_rms_eps, result_dtype, suggested_format
 from pynorm.torch._dispatch import run
 from pynorm.torch._formula import GATES
@@ -227,13 +227,13 @@ def _add_norm(
     dtype = result_dtype(f"{kind}_norm", x, dtype)
     total_dtype = optional_dtype("total_dtype", total_dtype)
     route = forward_route(x, residual, weight, bias)
+    layout = contiguous_format if axis is None else preserve_format
     if route and _can_fuse(x, residual) and (axes := _axes(x, normalized_shape, axis)):
-        layout = contiguous_format if axis is None else preserve_format
         norm = Norm(kind, eps, axes, layout, weight_offset, dtype=dtype, total_dtype=total_dtype)
         if (results := run(route, norm, x, weight, bias, residual)) is not None:
             return results
-    total = added(x, residual, total_dtype)
-    if dtype is None and total.dtype != x.dtype:
+    total = laid_out(added(x, residual, total_dtype), x, layout)
+    if dtype is None and total_dtype is not None:
         dtype = x.dtype
     function = layer_norm if kind == "layer" else rms_norm
     keywords: Any = {"axis": axis, "weight_offset": weight_offset, "dtype": dtype}
@@ -299,4 +299,5 @@ def _in_pytorch(
     def on_axes(x: Tensor, *parameters: Tensor | None) -> Tensor:
         return on_last_axes(x.movedim(axes, last), *parameters).movedim(last, axes)
 
-    return compose(on_axes, norm._replace(axes=axes), x, weight, bias, gate)
+    y = compose(on_axes, norm._replace(axes=axes), x, weight, bias, gate)
+    return laid_out(y, x, preserve_format)

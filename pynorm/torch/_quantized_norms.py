@@ -10,6 +10,7 @@ from torch import Tensor
 import pynorm
 from pynorm.torch import _kernel, _operators
 from pynorm.torch._checks import as_dtype, check_operands, check_tensor, optional_dtype
+from pynorm.torch._composite import laid_out
 from pynorm.torch._conventions import default_rms_eps
 from pynorm.torch._feature_norms import added
 from pynorm.torch._formula import affine, widened
@@ -112,7 +113,9 @@ def _quantized(
         q, scales, total = _operator(x, weight, bias, residual, scale, *options)
     else:
         check_operands(norm, x, weight, bias, residual)
-        total = None if residual is None else added(x, residual, total_dtype)
+        total = None
+        if residual is not None:
+            total = laid_out(added(x, residual, total_dtype), x, torch.preserve_format)
         function: Any = F.layer_norm if norm.kind == "layer" else F.rms_norm
         standard = function(widened(x if total is None else total), [x.shape[-1]], eps=norm.eps)
         q, scales = _quantize(affine(norm, standard, weight, bias), dtype, scale, block)
@@ -151,7 +154,7 @@ def _quantize(
         q = blocks / scale.unsqueeze(-1)
     else:
         q = blocks / scale.reshape(())
-    q = q.clamp(-limit, limit).flatten(-2)
+    q = q.clamp(-limit, limit).flatten(-2).contiguous()
     return (q.nan_to_num(0).round() if dtype is torch.int8 else q).to(dtype), scale
 
 

@@ -179,6 +179,12 @@ def test_fused_forms_export_as_pytorchs_operators(call):
     assert_close(*(value_and_gradients(f, arguments) for f in (traced, call.theirs)))
 
 
+def test_symbolic_tracing_takes_the_layers_that_it_takes_from_pytorch():
+    layers = pynorm.torch.LayerNorm(3), pynorm.torch.RMSNorm(3), pynorm.torch.GroupNorm(2, 6)
+    model = torch.nn.Sequential(*layers).double()
+    assert_close(torch.fx.symbolic_trace(model)(X.double()), model(X.double()), rtol=0, atol=1e-12)
+
+
 def test_a_dispatch_mode_sees_both_passes():
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), keywords=None):

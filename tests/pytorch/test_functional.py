@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from pynorm.torch import functional as ours
@@ -75,6 +76,34 @@ def test_strides_are_pytorchs_so_that_views_keep_working(name, layout, grad):
     with torch.set_grad_enabled(grad):
         found, theirs = (f(layout(x), weight, bias) for f in (call.ours, call.theirs))
     assert found.stride() == theirs.stride()
+
+
+FORMS = {
+    "axis": lambda x, z: ours.layer_norm(x, [6], axis=1),
+    "residual": lambda x, z: ours.add_rms_norm(x, z, [6]),
+    "residual, axis": lambda x, z: ours.add_layer_norm(x, z, [5], axis=2),
+    "offset, bias": lambda x, z: ours.rms_norm(x, [6], z, weight_offset=1, bias=z),
+    "gate": lambda x, z: ours.gated_rms_norm(x, z, [6]),
+    "group, skip": lambda x, z: ours.group_norm(x, 2, skip=z),
+    "instance, skip": lambda x, z: ours.instance_norm(x, skip=z),
+    "batch, skip": lambda x, z: ours.batch_norm(x, None, None, training=True, skip=z),
+    "quantized": lambda x, z: ours.quantized_rms_norm(x, [6], dtype="int8", residual=z)[::2],
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_call_that_steps_aside_keeps_its_strides(form, layout, monkeypatch):
+    def strides():
+        return tree_map(torch.Tensor.stride, form(x, z))
+
+    x, z = layout(torch.randn(4, 6, 5, 6)), LAYOUTS["batch last"](torch.randn(4, 6, 5, 6))
+    eager = strides()
+    for module in "_route", "_dispatch":  # as under the compiler, which would take much longer
+        monkeypatch.setattr(f"pynorm.torch.{module}.is_dynamo_compiling", lambda: True)
+    with operators_run() as names:
+        assert strides() == eager
+    assert any("norm" in name for name in names if name.startswith("aten::"))
 
 
 @every_call
