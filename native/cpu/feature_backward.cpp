@@ -13,7 +13,7 @@ bool sums_dbias(const FeatureBackward& p) { return p.scaling.centred || p.dbias.
 int64_t set_count(const FeatureBackward& p) { return p.parameters_per_outer ? p.shape.outer : 1; }
 
 // Whether the pass that writes dx also sums the parameters' gradients, which saves them a pass of
-// their own. It limits the rows of a unit, and narrow ones could not afford that.
+// their own. Narrow rows are faster in that pass, whose sums stay in registers.
 bool sums_with_dx(const FeatureBackward& p) {
   return wants_parameters(p) && wants_inputs(p) && p.shape.rows && p.shape.reduced >= 64;
 }
@@ -103,7 +103,7 @@ class Job : public OptionalSteps {
  private:
   Tile tile_of(const Task& task, const FeatureTiling::Unit& unit, Span segment) const {
     static_assert(kMaxStatistics <= kMaxSegment);
-    Tile tile = tiling_.tile(unit, segment, {task.memory, caching_.is_large}, p_.dbias.data);
+    Tile tile = tiling_.tile(unit, segment, task.memory, caching_, p_.dbias.data);
     tile.x = tiling_.operand(p_.x, unit, segment);
     tile.dy = tiling_.operand(p_.dy, unit, segment);
     auto all = [](int value) {
@@ -152,7 +152,8 @@ class Job : public OptionalSteps {
 
   // At the same rows whatever the threads, since that decides how the sums are rounded.
   void empty_recent_sums(const Task& task, const Tile& tile) const {
-    if (!task.is_last && (task.unit + 1) % (kMostRecentRows / tiling_.inners.length) != 0) return;
+    const int64_t units = std::max<int64_t>(kMostRecentRows / tiling_.inners.length, 1);
+    if (!task.is_last && (task.unit + 1) % units != 0) return;
     kernels().empty_into(tile.recent_dweight, tile.dweight, tile.width);
     if (tile.dbias) kernels().empty_into(tile.recent_dbias, tile.dbias, tile.width);
   }
@@ -182,8 +183,7 @@ class Job : public OptionalSteps {
 }  // namespace
 
 void solve(const FeatureBackward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem, problem.x.dtype, kUnitsForAnyTeam,
-                             sums_with_dx(problem) ? kMostRecentRows : kMaxStatistics);
+  const FeatureTiling tiling(problem, problem.x.dtype, kUnitsForAnyTeam);
   Work work{tiling.units, tiling.units, tiling.effort};
   if (wants_parameters(problem)) {
     const int64_t sets = set_count(problem);

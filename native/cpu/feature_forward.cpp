@@ -51,7 +51,7 @@ class Job : public OptionalSteps {
   void reduce(const Task& task, int64_t part) const {
     const auto unit = tiling_.unit(task.unit);
     const Span segment = tiling_.segments[part];
-    Tile tile = tiling_.tile(unit, segment, {task.memory, caching_.is_large});
+    Tile tile = tiling_.tile(unit, segment, task.memory, caching_);
     if (p_.residual.data) add_residual(task, unit, segment, tile);
     tile.x = source(task, unit, segment);
     if (!p_.gate_first) tile.side = {};
@@ -100,7 +100,7 @@ class Job : public OptionalSteps {
  private:
   void normalize(const Task& task, const FeatureTiling::Unit& unit, Span segment, Output out,
                  const Span* some_rows = nullptr) const {
-    Tile tile = tiling_.tile(unit, segment, {task.memory, caching_.is_large}, p_.bias.data);
+    Tile tile = tiling_.tile(unit, segment, task.memory, caching_, p_.bias.data);
     tile.x = source(task, unit, segment);
     if (caching_.prefetches_units) {
       tile.x.ahead = to_next(p_.x, tile.x, unit, segment);

@@ -19,15 +19,14 @@ class FeatureTiling {
   };
 
   // `dtype` is that of what is normalized.
-  FeatureTiling(const FeatureProblem& problem, DType dtype, int64_t least_units,
-                int64_t most_rows = kMaxStatistics)
+  FeatureTiling(const FeatureProblem& problem, DType dtype, int64_t least_units)
       : problem_(problem), shape_(problem.shape) {
     const int64_t size = size_of(dtype), statistic_bytes = shape_.reduced * size;
     bytes = shape_.outer * shape_.inner * statistic_bytes;
     if (shape_.rows) {  // large enough to repay a kernel call, small enough to prefetch
       const int64_t rows = std::max(bytes_per_unit(bytes, least_units) / statistic_bytes,
                                     std::clamp<int64_t>(256 * kKiB / statistic_bytes, 1, 4));
-      inners = Split::to_share(shape_.inner, std::min(rows, most_rows), 16);
+      inners = Split::to_share(shape_.inner, std::min(rows, kMaxStatistics), 16);
       segments = Split::into(shape_.reduced, kMaxSegment, 64);
     } else if (NarrowColumns::suits(shape_)) {
       inners = Split::into(shape_.inner, shape_.inner);
@@ -66,7 +65,9 @@ class FeatureTiling {
   }
 
   // An RMS norm with a bias is computed as a centred norm whose mean is zero.
-  Tile tile(const Unit& unit, Span segment, Tile tile, bool has_bias = false) const {
+  Tile tile(const Unit& unit, Span segment, KernelMemory* memory, const Caching& caching,
+            bool has_bias = false) const {
+    Tile tile(memory, caching.is_large);
     tile.across = !shape_.rows;
     tile.depth = unit.outer.count;
     tile.rows = shape_.rows ? unit.inner.count : segment.count;

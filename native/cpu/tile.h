@@ -101,7 +101,8 @@ inline double negligible_variance(Scaling scaling, int64_t count) {
 struct TileSums {
   double *first = nullptr, *second = nullptr;  // per statistic
   // kParameterSums adds to dbias and dweight. So does kInputGradient along the rows of a feature
-  // norm, if they are given; but in float32 it adds to the recent ones, which the driver empties.
+  // norm, if they are given; but in float32 it adds to the recent ones. It empties those after
+  // every kMostRecentRows, and leaves the last to the driver.
   double *dbias = nullptr, *dweight = nullptr;
   float *recent_dbias = nullptr, *recent_dweight = nullptr;
 };

@@ -134,7 +134,7 @@ struct InputGradient {
     } else {
       dbias = tile.dbias, dweight = tile.dweight;
     }
-    write_rows<Format>(tile, [&](int64_t depth, int64_t row) {
+    auto rows = [&](int64_t depth, int64_t row) {
       const int64_t statistic = statistic_of<across>(tile, depth, row);
       return [&, inside = read_inside<true>(tile, c, depth, row),
               weighted = times_weight<Format, across, form>(tile, row),
@@ -166,6 +166,13 @@ struct InputGradient {
         if (tile.out.accumulate) dx = dx + earlier(i, lanes);
         return dx;
       };
+    };
+    write_rows<Format>(tile, rows, [&](const Patch& patch) {
+      if (!can_sum || !std::is_same_v<Real, float> || !dweight) return;
+      if (patch.bottom % kMostRecentRows != 0 || patch.bottom == tile.rows) return;
+      const int64_t left = patch.left, count = patch.right - left;
+      empty_into(tile.recent_dweight + left, tile.dweight + left, count);
+      if (tile.dbias) empty_into(tile.recent_dbias + left, tile.dbias + left, count);
     });
     return true;
   }

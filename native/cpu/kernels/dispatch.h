@@ -51,6 +51,7 @@ extern const OperationKernels add, moments, normalize, gradient_sums, parameter_
 void run_in_lanes(LaneTile tile);
 void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t rows,
                int64_t columns, int64_t size);
+void empty_into(float* recent, double* totals, int64_t count);
 float find_peak(const float* y, int64_t count, float so_far);
 void quantize(const float* y, int64_t count, float scale, Vector to);
 

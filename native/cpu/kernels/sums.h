@@ -168,7 +168,9 @@ void sum_across(Extent extent, const Rows& row, double* first, double* second,
   }
 }
 
-template <class Format, bool across, bool with_first, int together = 2, class Rows>
+// Short rows `together` share a loop, which pays for one array; with two, reading in order is
+// faster.
+template <class Format, bool across, bool with_first, int together = 1, class Rows>
 void add_sums(Extent extent, const Rows& row, double* first, double* second, KernelMemory& memory) {
   if constexpr (across) {
     for (int64_t depth = 0; depth < extent.depth; ++depth) {
@@ -182,7 +184,7 @@ void add_sums(Extent extent, const Rows& row, double* first, double* second, Ker
   }
 }
 
-template <class Format, bool across, bool with_first, int together = 2, class Rows>
+template <class Format, bool across, bool with_first, int together = 1, class Rows>
 void find_sums(Extent extent, const Rows& row, double* first, double* second,
                KernelMemory& memory) {
   for_each_vector<double>(0, across ? extent.depth * extent.width : extent.rows,

@@ -71,18 +71,18 @@ void add_into(const double* sums, double* totals, int64_t count) {
   });
 }
 
+void find_rstd(Scaling scaling, const double* m2, double* rstd, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) rstd[i] = scaling.rstd(m2[i]);
+}
+
+}  // namespace
+
 void empty_into(float* recent, double* totals, int64_t count) {
   for_each_vector<float>(0, count, [&](int64_t i, auto lanes) {
     add_to(totals + i, load<Floats>(recent + i, lanes), lanes);
     store(recent + i, Floats{}, lanes);
   });
 }
-
-void find_rstd(Scaling scaling, const double* m2, double* rstd, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) rstd[i] = scaling.rstd(m2[i]);
-}
-
-}  // namespace
 
 extern constexpr Kernels table{
     {&add, &moments, &normalize, &gradient_sums, &parameter_sums, &input_gradient},

@@ -75,7 +75,8 @@ class Patches {
         size_(size_of(out_.dtype)),
         depth_(tile.depth),
         rows_(tile.rows),
-        width_(tile.width) {
+        width_(tile.width),
+        pauses_(tile.recent_dweight) {
     // Wide rows that share a weight go a strip at a time, which keeps that part of it in cache.
     strip_ = tile.weight.data && !tile.across && rows_ > 1 && width_ > 1536 ? 1024 : width_;
     rows_adjoin_ = out_.row_stride == strip_ * size_;
@@ -91,6 +92,7 @@ class Patches {
     patch = {at_depth_,       at_row_,   rows_,
              at_column_,      strip_end, row_start(out_, at_depth_, at_row_) + at_column_ * size_,
              out_.row_stride, streams_};
+    if (pauses_) patch.bottom = smaller(rows_, (at_row_ / kMostRecentRows + 1) * kMostRecentRows);
     if (buffers_) cut_at_lines(patch);
 
     at_column_ = patch.right;
@@ -114,10 +116,11 @@ class Patches {
       prefetch(patch.to, next_run);
       prefetch(patch.to, next_run + (rows_adjoin_ ? rows_ : 1) * bytes - 1);
     }
+    const int64_t limit = patch.bottom;
     patch.bottom = patch.top + 1;
     if (bytes <= kShortRow) {
       if (rows_adjoin_ && patch.left == 0) {
-        patch.bottom = smaller(rows_, patch.top + LineBuffer::kMaxAppend / bytes);
+        patch.bottom = smaller(limit, patch.top + LineBuffer::kMaxAppend / bytes);
       }
     } else if (offset_in_line(patch.to) != 0) {
       patch.right = patch.left + (kCacheLine - offset_in_line(patch.to)) / size_;
@@ -132,6 +135,7 @@ class Patches {
 
   Operand out_;
   int64_t size_, depth_, rows_, width_, strip_;
+  bool pauses_;  // after every kMostRecentRows
   bool rows_adjoin_, streams_, buffers_;
   int64_t at_depth_ = 0, strip_begin_ = 0, at_row_ = 0, at_column_ = 0;
   LineBuffer buffer_;
@@ -152,9 +156,10 @@ auto write_row(const Output& out, int64_t depth, int64_t row) {
 }
 
 // Writes tile.out. `row(depth, index)` gives a function of (column, lanes) with a row's values.
-template <class Format, class Rows>
-void write_rows(const Tile& tile, const Rows& row) {
-  constexpr int kOne = kLanes<typename Format::Real>;
+// done(patch) follows each patch.
+template <class Format, class Rows, class Done = void (*)(const Patch&)>
+void write_rows(const Tile& tile, const Rows& row, Done done = [](const Patch&) {}) {
+  constexpr int kOne = kLanes<typename Format::Real>, kFewVectors = 6;
   const DType dtype = Format::dtype(tile.out.dtype);
   auto is_read = [&](const Output& out) {
     return out.data && (out.accumulate || out.data == tile.x.data || out.data == tile.dy.data ||
@@ -179,7 +184,11 @@ void write_rows(const Tile& tile, const Rows& row) {
     };
     // Writing some values twice is faster than writing part of a vector, if they come out the same.
     const bool overlaps = rest && width > kOne && !in_place;
-    if (width >= kOne) {
+    if (!Format::kFused && !rest && width <= kFewVectors * kOne) {  // too short to repay two loops
+      for_each_row([&](auto write) {
+        for (int64_t i = 0; i < width; i += kOne) write(i, Full{}, patch.streaming);
+      });
+    } else if (width >= kOne) {
       for_each_row([&](auto write) {
         for_each_whole<Format>(0, width,
                                [&](int64_t i, auto lanes) { write(i, lanes, patch.streaming); });
@@ -187,6 +196,7 @@ void write_rows(const Tile& tile, const Rows& row) {
       });
     }
     if (rest && !overlaps) for_each_row([&](auto write) { write(width - rest, rest); });
+    done(patch);
   }
 }
 
