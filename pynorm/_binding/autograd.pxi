@@ -47,7 +47,8 @@ def autograd_backward(options, dy, dtotal, stats, x, weight, bias, other, needs,
     cdef tuple wanted = tuple(needs), found
     if other is None:
         found = _plain(norm.backward(
-            dy, x, stats, wanted[:3], None, False, weight, bias, dtotal, None, None, False, copy_dtype
+            dy, x, stats, wanted[:3], None, False, weight, bias, dtotal, None, None, False,
+            copy_dtype,
         ))
         return found + (None,) if copy_dtype is None else found
     if options.gate_activation is None:

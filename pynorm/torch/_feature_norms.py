@@ -287,7 +287,7 @@ def _in_pytorch(
     def on_last_axes(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if norm.kind == "layer":
             return F.layer_norm(x, normalized_shape, weight, bias, norm.eps)
-        return F.rms_norm(x, normalized_shape, weight, norm.eps)  # type: ignore[arg-type]
+        return F.rms_norm(x, normalized_shape, weight, norm.eps)
 
     if axis is None:
         count = len(normalized_shape) if isinstance(normalized_shape, (tuple, list)) else 1

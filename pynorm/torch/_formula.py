@@ -163,7 +163,11 @@ def _backward(
     if needs[3] and other is not None:
         dother = g
         if norm.gate_activation is not None:
-            dfactor = x * dx if norm.gate_first else dy * affine(norm, standard, weight, None)
+            if norm.gate_first:
+                assert dx is not None
+                dfactor = x * dx
+            else:
+                dfactor = dy * affine(norm, standard, weight, None)
             dother = dfactor * GATES[norm.gate_activation][1](widened(other))
         dother = dother.to(other.dtype)
     if dx is not None and norm.gate_first:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+from typing import get_args
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import pynorm.torch
+from pynorm._binding._results import Activation
 from pynorm.torch import functional as ours
 
 from .support import (
@@ -144,6 +146,21 @@ def test_a_second_array_alone_may_need_a_gradient_and_have_another_dtype(functio
         exact = value_and_gradients(lambda z: function(x, z), [z.double()])
     assert found.dtype is z.dtype
     assert_near([y, found], exact, 1e-6)
+
+
+@pytest.mark.parametrize("activation", get_args(get_args(Activation)[0]))
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_every_activation_is_pytorchs(activation, create_graph):
+    name, _, approximation = activation.partition("_")
+    keywords = {"approximate": approximation} if approximation else {}
+    leaves = [x := leaf(), skip := leaf()]
+    with on_kernels():
+        y = ours.group_norm(x, 2, skip=skip, activation=activation)
+    found = [y, *torch.autograd.grad(y, leaves, cotangent(y), create_graph=create_graph)]
+    exact = value_and_gradients(
+        lambda x, z: getattr(F, name)(F.group_norm(x, 2) + z, **keywords), leaves
+    )
+    assert_near(found, exact, 1e-12)
 
 
 @pytest.mark.parametrize("name", ["skip", "bias"])
