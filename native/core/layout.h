@@ -13,6 +13,16 @@ constexpr bool contains(AxisSet axes, int axis) { return (axes >> axis) & 1; }
 
 // Axes from the outermost in memory to the innermost. Those of length 1 are left out.
 struct Order {
+  Order() {}
+  // Axis by axis: a wide load of bytes that were just stored singly stalls, which a small call
+  // shows.
+  Order(const Order& other) { *this = other; }
+  Order& operator=(const Order& other) {
+    const int count = other.size;
+    for (size = 0; size < count; ++size) axes[size] = other.axes[size];
+    return *this;
+  }
+
   void push(int axis) { axes[size++] = static_cast<int8_t>(axis); }
   const int8_t* begin() const { return axes; }
   const int8_t* end() const { return axes + size; }
@@ -25,7 +35,7 @@ struct Order {
   // The same order for an array that has only the axes in `set`.
   Order restricted_to(AxisSet set) const;
 
-  int8_t axes[Array::max_dims] = {};
+  int8_t axes[Array::max_dims];
   int size = 0;
 };
 

@@ -204,6 +204,7 @@ HARD_CASES = [
         for operator in ("rms_norm", "layer_norm", "instance_norm")
         for values in (1e6, "some_huge", "pm_1e30")
     ),
+    Case("group_norm", (17, 16, 8), values="outlier_first", options={"num_groups": 1}),
     Case("l2_normalize", (40, 3), values="pm_1e-30", options={"eps": 0.0}),
     Case("batch_norm", (100, 995), values="some_far"),
     Case("instance_norm", (2, 65, 5, 3), layout="channels_last"),

@@ -11,6 +11,7 @@ using Pair = Bundle<Doubles, 2>;  // as many lanes as Floats has
 using Marks = Bundle<Mask, 2>;
 constexpr Several<2> kBoth;
 constexpr int kStep = kLanes<float>;
+constexpr int64_t kMostAdditions = 32;  // to the moments, before they move to float64
 static_assert(kLaneGrain % kStep == 0);
 
 Pair widen(Floats v) { return {to_doubles(low_half(v)), to_doubles(high_half(v))}; }
@@ -126,22 +127,26 @@ class Group {
   // exact.
   Marks find_moments(int64_t lane, Prefetchers& ahead, const Marks* only) const {
     const double share = tile_.scaling.centred ? tile_.scaling.factor : 0;
-    V centre{}, sum{}, squares{};
+    V centre{};
     if (tile_.scaling.centred) {
       const V first = read<V>(tile_.x, values_->index + lane);
       for_each_value(lane,
                      [&](Value&, int64_t i) { centre = centre + (read<V>(tile_.x, i) - first); });
       centre = first + centre * static_cast<Real>(share);
     }
-    for_each_value(lane, [&](Value&, int64_t i) {
-      ahead.x.advance();
-      const V d = read<V>(tile_.x, i) - centre;
-      sum = sum + d, squares = fma(d, d, squares);
-    });
-    Pair mean{}, m2 = widen(squares);
+    Pair sum{}, m2{}, mean{};
+    for (int64_t k = 0; k < count_;) {
+      V recent_sum{}, recent_squares{};
+      for (const int64_t end = smaller(k + kMostAdditions, count_); k < end; ++k) {
+        ahead.x.advance();
+        const V d = read<V>(tile_.x, values_[k].index + lane) - centre;
+        recent_sum = recent_sum + d, recent_squares = fma(d, d, recent_squares);
+      }
+      sum = sum + widen(recent_sum), m2 = m2 + widen(recent_squares);
+    }
     if (tile_.scaling.centred) {
-      const Pair rest = widen(sum) * share;
-      mean = widen(centre) + rest, m2 = Math<double>::at_least(m2 - widen(sum) * rest, 0);
+      const Pair rest = sum * share;
+      mean = widen(centre) + rest, m2 = Math<double>::at_least(m2 - sum * rest, 0);
     }
     write({reinterpret_cast<char*>(means_), DType::float64}, lane, mean, only);
     write({reinterpret_cast<char*>(rstds_), DType::float64}, lane, m2, only);
