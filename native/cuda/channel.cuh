@@ -69,6 +69,7 @@ class Activator {
   // z_of(slot) is computed only where the activation needs it.
   template <class Z>
   __device__ __forceinline__ void backward(Values& dy, const Skip& skip, Z z_of) const {
+    if (activation_ == Activation::none) return;
     each([&](Activation activation, int i) {
       const Real z = with_skip(z_of(i), skip[i]);
       dy[i] = activate<MathOf<A>>(activation, z, dy[i], relu_threshold_).gradient;
@@ -96,23 +97,26 @@ class Activator {
 // The tile of an array that only a fused kernel takes, and that may be absent: then it reads as
 // zeros and has no memory, so it must be the last tile of its kernel.
 template <class A>
-class OptionalTile {
+class OptionalTile : SharedTile<A> {
+  using Tile = SharedTile<A>;
+
  public:
+  using Tile::share;
+
   __device__ __forceinline__ OptionalTile(const Share& share, int rounds, char*& shared,
                                           Vector array)
-      : tile_(share, rounds, shared, array.dtype), exists_(A::fused && array.data) {}
+      : Tile(share, rounds, shared, array.dtype), exists_(A::fused && array.data) {}
 
   __device__ __forceinline__ void request(const Line<A>& line) {
     if constexpr (A::fused) {
-      if (exists_) tile_.request(line);
+      if (exists_) Tile::request(line);
     }
   }
   __device__ __forceinline__ typename A::Held operator[](int round) const {
-    return exists_ ? tile_[round] : typename A::Held{};
+    return exists_ ? Tile::operator[](round) : typename A::Held{};
   }
 
  private:
-  SharedTile<A> tile_;
   bool exists_;
 };
 

@@ -20,6 +20,10 @@ struct FusedOneByOne : OneByOne<Real> {
   static constexpr bool fused = true;
 };
 
+// The launch bound that gives a thread so many registers. Two of the largest blocks would leave it
+// 64, too few for every stage.
+constexpr int threads_with(int registers) { return 65536 / registers / 128 * 128; }
+
 // Calls function(Tag<Access>{}) for arithmetic that suits `dtype`.
 template <class Function>
 void with_fused_access(DType dtype, bool in_packs, Function function) {
@@ -40,24 +44,29 @@ __device__ __forceinline__ FusedPacks::Held unpack(DType dtype, const void* firs
                                   : widen(bits_as<Pack<__half, FusedPacks::width>>(word));
 }
 
-// For a pack that is misaligned, or of a float64 parameter.
+// Moves a pack's values down a slot, so that a loop needs no index into registers.
+__device__ __forceinline__ void shift_in(FusedPacks::Held& pack, float value) {
+#pragma unroll
+  for (int i = 1; i < FusedPacks::width; ++i) pack.values[i - 1] = pack.values[i];
+  pack.values[FusedPacks::width - 1] = value;
+}
+
+// For a pack that is misaligned, or of a float64 parameter. Their registers come on top of the
+// caller's, so they take few.
 PYNORM_SLOW_PATH FusedPacks::Held read_singly(Vector from) {
   FusedPacks::Held pack{};
-  with_dtype(from.dtype, [&](auto tag) {
-    const auto* const values = static_cast<const Pack<typename decltype(tag)::type, 1>*>(from.data);
-#pragma unroll
-    for (int i = 0; i < FusedPacks::width; ++i) pack.values[i] = static_cast<float>(values[i][0]);
-  });
+#pragma unroll 1
+  for (int i = 0; i < FusedPacks::width; ++i) shift_in(pack, read<float>(from, i));
   return pack;
 }
 
 PYNORM_SLOW_PATH FusedPacks::Held write_singly(Vector to, FusedPacks::Held pack) {
   with_dtype(to.dtype, [&](auto tag) {
     using One = Pack<typename decltype(tag)::type, 1>;
-#pragma unroll
+#pragma unroll 1
     for (int i = 0; i < FusedPacks::width; ++i) {
-      const One rounded = static_cast<One*>(to.data)[i] = One::from(pack.values + i);
-      pack.values[i] = static_cast<float>(rounded[0]);
+      const One rounded = static_cast<One*>(to.data)[i] = One::from(pack.values);
+      shift_in(pack, static_cast<float>(rounded[0]));
     }
   });
   return pack;
@@ -179,7 +188,7 @@ class SharedTile<FusedPacks> {
     }
   }
 
-  const Share share;
+  Share share;
 
  private:
   PYNORM_SLOW_PATH static void copy_singly(uint4* first, uint4* second, const char* from,

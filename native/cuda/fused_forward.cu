@@ -16,7 +16,8 @@ PYNORM_INLINE Vector second_tile_of(const FeatureForward& problem) {
 }
 
 template <class A, bool Columns, class Real = typename A::Real>
-__global__ void __launch_bounds__(Columns ? largest_column_block : largest_block, 2)
+__global__ void __launch_bounds__(Columns ? largest_column_block : threads_with(80),
+                                  Columns ? 2 : 1)
     fused_forward_kernel(const FeatureForward problem, const FeaturePlan plan,
                          const QuantizePlan quantize,
                          const __grid_constant__ StatisticsPlan<Real> statistics) {
@@ -68,7 +69,6 @@ __global__ void __launch_bounds__(Columns ? largest_column_block : largest_block
 
   const auto weight_offset = static_cast<Real>(problem.weight_offset);
   const bool quantizes = !Columns && is_8_bit(problem.y.dtype);
-  const Line<A> y = place.line(problem.y);
   values.each([&](int round, int count) {
     const auto weight = place.values_of(problem.weight, round, 1);
     Held pack = values[round];
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(Columns ? largest_column_block : largest_block
         pack.values[i] = fma(normalize[i % S](pack[i]), gain(i), bias[i / S]);
     }
     if (quantizes) return values.set(round, pack);
-    y.store(round, count, pack.values);
+    place.line(problem.y).store(round, count, pack.values);
   });
   if constexpr (!Columns) {
     if (!quantizes) return;

@@ -20,7 +20,7 @@ struct RowWalk {
                  (set_rows == 1 || (set_rows <= most_rows && 2 * sets >= wave * teams.per_block));
     if (takes_sets) {
       turns = ceil_div(sets, wave * teams.per_block) * set_rows;
-      batches = ceil_div(teams.count, turns * teams.per_block);
+      batches = ceil_div(ceil_div(teams.count, turns), teams.per_block);
       return;
     }
     const int64_t alone = ceil_div(set_rows, teams.per_block);  // the turns of a lone block
@@ -44,7 +44,8 @@ struct RowWalk {
 
   int64_t sets, set_rows;
   bool takes_sets;
-  int64_t turns, batches;
+  int turns;
+  int64_t batches;
   Divisor set_batches;  // each leaves a partial row
 };
 
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
   const auto place_of = [&](int64_t row) {
     return Place(problem.shape, plan, row < rows.end ? row : plan.teams.count, team.lane());
   };
-  const auto tiles_of = [&](const Place& place, int64_t turn) {
+  const auto tiles_of = [&](const Place& place, int turn) {
     return GradientTiles<A>(problem, place.share, packs,
                             team.other_shared_memory() + (turn & 1) * bytes_per_turn);
   };
@@ -87,7 +88,7 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
   int64_t row = rows.first - rows.step;
   // The turn before the first only asks for a row.
 #pragma unroll 1
-  for (int64_t turn = -1; turn < walk.turns; ++turn, row += rows.step) {
+  for (int turn = -1; turn < walk.turns; ++turn, row += rows.step) {
     const Normalizer<Real> normalize[] = {normalizer_for<Real>(next_statistic)};
     const bool is_clamped = gradient.corrector.is_clamped(next_statistic.rstd);
     const Place next = place_of(row + rows.step);

@@ -131,26 +131,29 @@ __device__ __forceinline__ std::enable_if_t<A::fused> stream_rows(const Strip<A>
                                                                   Vector skip, Prepare prepare,
                                                                   Visit visit) {
   const int at_once = strip.tile_rows();
-  int first = 0;
-#pragma unroll 1
-  do {
-    const Share share{min(strip.share.packs - first, at_once), A::width, A::width};
-    const auto rest_of = [&](Vector array) {
+  char* shared = shared_memory();
+  const Share none{0, A::width, A::width};
+  SharedTile<A> x(none, at_once, shared, arrays[0].dtype),
+      last(none, Arrays > 1 ? at_once : 0, shared, arrays[Arrays - 1].dtype);
+  OptionalTile<A> skips(none, at_once, shared, skip);
+  const auto request = [&](int first) {
+    const int rows = min(strip.share.packs - first, at_once);
+    const auto fill = [&](auto& tile, Vector array) {
       Line<A> line = strip.line(array);
       line.skip_rounds(first);
-      return line;
+      tile.share.packs = rows;
+      tile.request(line);
     };
-    char* shared = shared_memory();
-    SharedTile<A> x(share, at_once, shared, arrays[0].dtype);
-    SharedTile<A> last =
-        Arrays == 1 ? x : SharedTile<A>(share, at_once, shared, arrays[Arrays - 1].dtype);
-    OptionalTile<A> skips(share, at_once, shared, skip);
-    x.request(rest_of(arrays[0])), skips.request(rest_of(skip));
-    if (Arrays > 1) last.request(rest_of(arrays[Arrays - 1]));
-    if (first == 0) prepare();
+    fill(x, arrays[0]), fill(skips, skip);
+    if (Arrays > 1) fill(last, arrays[Arrays - 1]);
+  };
+  request(0);
+  prepare();
+#pragma unroll 1
+  for (int first = 0; first < strip.share.packs; request(first += at_once)) {
     x.await();
-    x.each([&](int n, int) { visit(first + n, x[n], last[n], skips[n]); });
-  } while ((first += at_once) < strip.share.packs);
+    x.each([&](int n, int) { visit(first + n, x[n], Arrays > 1 ? last[n] : x[n], skips[n]); });
+  }
 }
 
 template <class A, class Real = typename A::Real>
@@ -215,7 +218,8 @@ __global__ void __launch_bounds__(strip_block, 2)
     Real deviations[width], g[width];
 #pragma unroll
     for (int i = 0; i < width; ++i) deviations[i] = to_z[i].deviation(x[i]), g[i] = dy[i];
-    activator.backward(g, skip, [&](int i) { return to_z[i](x[i]); });
+    activator.backward(g, skip,
+                       [&](int i) { return fma(deviations[i], to_z[i].gain, to_z[i].shift); });
 #pragma unroll
     for (int i = 0; i < width; ++i)
       sums[0][i] += g[i], sums[1][i] = fma(g[i], deviations[i], sums[1][i]);
@@ -262,26 +266,24 @@ __global__ void __launch_bounds__(strip_block, 2)
     strip.from_keepers(mine, to_dx);
   };
   const auto apply = [&](int round, const auto& x, const auto& dy, const auto& skip) {
-    Real values[width], corrections[width];
+    Real g[width], values[width];
+#pragma unroll
+    for (int i = 0; i < width; ++i) g[i] = dy[i];
+    activator.backward(g, skip, [&](int i) { return to_dx[i].to_z()(x[i]); });
 #pragma unroll
     for (int i = 0; i < width; ++i) {
-      values[i] = dy[i];
+      const ToDx<Real>& to = to_dx[i];
       // Frozen statistics need none, and an x that is not finite must not spoil dx.
-      corrections[i] =
-          problem.frozen ? 0
-                         : fma(to_dx[i].to_z().deviation(x[i]), to_dx[i].slope, to_dx[i].constant);
+      const Real correction =
+          problem.frozen ? 0 : fma(to.to_z().deviation(x[i]), to.slope, to.constant);
+      values[i] = fma(g[i], to.gain, correction) * to.scale;
     }
-    activator.backward(values, skip, [&](int i) { return to_dx[i].to_z()(x[i]); });
+    if (!A::fused || problem.dx.data)
+      store_or_add(dx, problem.accumulate_dx, strip.share, round, width, values);
     if (A::fused && problem.dskip.data) {
-      auto dskip = Pack<Real, width>::from(values);
       store_or_add(strip.line(problem.dskip), problem.accumulate_dskip, strip.share, round, width,
-                   dskip.values);
-      if (!problem.dx.data) return;
+                   g);
     }
-#pragma unroll
-    for (int i = 0; i < width; ++i)
-      values[i] = fma(values[i], to_dx[i].gain, corrections[i]) * to_dx[i].scale;
-    store_or_add(dx, problem.accumulate_dx, strip.share, round, width, values);
   };
   stream_rows(strip, {problem.x, problem.dy}, needed_skip(problem), prepare, apply);
 }

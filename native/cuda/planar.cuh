@@ -124,7 +124,7 @@ PYNORM_SLOW_PATH void store_gradients(ParameterGradient dbias, ParameterGradient
 }
 
 template <class A, class Real = typename A::Real>
-__global__ void __launch_bounds__(largest_block, 2)
+__global__ void __launch_bounds__(A::fused ? threads_with(96) : largest_block, A::fused ? 1 : 2)
     planar_backward_kernel(const ChannelBackward problem, const PlanarPlan plan, const Step step,
                            const Activator<A> activator, const ChannelSums<Real> scratch,
                            const Corrector<Real> corrector) {

@@ -48,12 +48,12 @@ constexpr int plain_activations = 3, all_activations = std::size(kActivationName
 
 // Calls function(activation) with a constant, where `activation` is among the first `Count`. So a
 // kernel branches once for a pack, and not for each value.
-template <int Count, class Function>
+template <int Count, int First = 0, class Function>
 __device__ __forceinline__ void with_activation(Activation activation, Function function) {
-  if constexpr (Count > 0) {
-    constexpr auto last = static_cast<Activation>(Count - 1);
-    if (activation == last) return function(last);
-    with_activation<Count - 1>(activation, function);
+  if constexpr (First < Count) {
+    constexpr auto constant = static_cast<Activation>(First);
+    if (activation == constant) return function(constant);
+    with_activation<Count, First + 1>(activation, function);
   }
 }
 

@@ -118,7 +118,7 @@ class SharedTile {
     }
   }
 
-  const Share share;
+  Share share;
 
  private:
   __device__ __forceinline__ Held* slot(int round) const { return slots_ + round * blockDim.x; }
