@@ -35,6 +35,59 @@ TEAMS = [
     (Case("batch_norm", (9, 3, 40, 40), layout="channels_last"), "split", "split"),
 ]
 
+
+def _case(operator, shape, dtype="float32", /, extras=(), **options):
+    return Case(operator, shape, dtype, options=options, extras=extras)
+
+
+def _modulated(case):
+    """With a weight and a bias for each sample."""
+    along = 1 if "num_groups" in case.options or "axis" in case.options else len(case.shape) - 1
+    return case.but(options={"weight_offset": 1.0}).varying(0, along)
+
+
+def _with_skip(shape, dtype="float32", /, **options):
+    return _case("batch_norm", shape, dtype, ("skip",), **{"activation": "relu"} | options)
+
+
+_STREAM = {"total_dtype": "float32"}
+
+FUSED_TEAMS = [
+    (_modulated(_case("layer_norm", (2, 70, 1152), "bfloat16")), "block", "block"),
+    (_case("add_rms_norm", (5, 4096), "float16", **_STREAM), "block", "block"),
+    (_case("gated_rms_norm", (3, 32768), "bfloat16"), "cluster", "cluster"),
+    (_case("layer_norm", (2, 32768)).varying(0, 1), "cluster", "cluster"),
+    (_case("gated_rms_norm", (2, 240000), gate_first=True), "split", "split"),
+    (_case("add_layer_norm", (1, 240000), "bfloat16", **_STREAM), "split", "split"),
+    (_case("layer_norm", (2, 70000), "float16").varying(0, 1), "cluster", "split"),
+    (_case("gated_rms_norm", (1, 140001)), "split", "split"),
+    (_modulated(_case("layer_norm", (3, 40, 88), "bfloat16", axis=1)), "block", "block"),
+    (_case("gated_rms_norm", (2, 300, 72), axis=1, gate_first=True), "cluster", "cluster"),
+    (_modulated(_case("layer_norm", (2, 4000, 40), axis=1)), "split", "split"),
+    (_modulated(_case("group_norm", (3, 12, 16, 16), "bfloat16", **_GROUPS)), "block", "block"),
+    (_with_skip((5, 3, 80, 80), "bfloat16"), "cluster", "cluster"),
+    (
+        _modulated(_case("group_norm", (2, 4, 400, 296), extras=("skip",), **_GROUPS)),
+        "split",
+        "split",
+    ),
+    (_with_skip((9, 8, 40, 40), dtype="float16").but(layout="channels_last"), "split", "split"),
+]
+
+# Blocks within a warp, across warps and across rounds; then a row that one block cannot hold.
+QUANTIZED = [
+    _case("quantized_rms_norm", shape, "bfloat16", dtype=dtype, **options)
+    for shape, dtype, options in [
+        ((70, 48), "int8", {"block": 24}),
+        ((3, 4608), "float8_e4m3fn", {"block": 96}),
+        ((3, 4608), "int8", {"block": 1536, "extras": ("residual",)}),
+        ((2, 40000), "float8_e4m3fn", {}),
+        ((2, 40000), "int8", {"scale": 0.03}),
+        ((2, 64000), "int8", {"extras": ("residual",)}),
+        ((2, 64000), "float8_e4m3fn", {"block": 128}),
+    ]
+]
+
 _EACH_ACCESS = [
     *(
         Case(operator, (3, width), layout=layout)
@@ -63,6 +116,8 @@ ACCESSES = [
         if "group" not in case.operator
     ),
     *(case.but(dtype="bfloat16", other_dtype="float32") for case in _EACH_ACCESS),
+    *(case.but(dtype="float64", options={"dtype": "float32"}) for case in _EACH_ACCESS[-7:]),
+    _case("gated_rms_norm", (3, 8), "float64"),
     *(
         Case("batch_norm", (4, 3, 50), dtype, options={"training": False})
         for dtype in ("float32", "float64")
@@ -80,6 +135,15 @@ MANY_ROWS = [
     Case("layer_norm", (40, 30, 700), options=_COLUMNS),
 ]
 
+# Sets of parameters that several blocks share, that one block takes, and that a team takes in turn.
+MANY_SETS = [
+    _modulated(_case("layer_norm", (2, 4500, 128), "bfloat16")),
+    _modulated(_case("layer_norm", (40, 70, 64))),
+    _modulated(_case("layer_norm", (150, 3, 2056), "float16")),
+    _case("rms_norm", (300, 6, 128), "bfloat16").varying(1, 2),
+    _case("layer_norm", (200, 2056), "bfloat16").varying(0, 1),
+]
+
 # Folded rows that end early, and many chunks to a sample.
 FOLDED = [
     Case("batch_norm", (4099, 3), values=1e6),
@@ -87,9 +151,18 @@ FOLDED = [
     Case("group_norm", (2, 6, 1100), layout="channels_last", values="ramp", options=_GROUPS),
     Case("batch_norm", (70, 4, 5, 5), "float16"),
     Case("batch_norm", (40000, 32), values="outlier_first"),
+    _with_skip((4104, 3), "bfloat16", dtype="float32"),
+    _with_skip((70, 8, 7, 7), "float16", activation="gelu"),
 ]
 
-TIERS = [*(case for case, *_ in TEAMS), *ACCESSES, *MANY_ROWS, *FOLDED]
+TIERS = [
+    *(case for case, *_ in TEAMS + FUSED_TEAMS),
+    *QUANTIZED,
+    *ACCESSES,
+    *MANY_ROWS,
+    *MANY_SETS,
+    *FOLDED,
+]
 
 # Between them, these feel every choice of the launch table.
 TUNED = [
@@ -104,4 +177,5 @@ TUNED = [
     Case("batch_norm", (64, 4, 7, 7)),
     Case("batch_norm", (64, 4, 15, 15)),
     Case("batch_norm", (3000, 32)),
+    _case("gated_rms_norm", (3, 2048), "bfloat16"),
 ]

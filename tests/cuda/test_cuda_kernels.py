@@ -9,7 +9,7 @@ import sys
 import emulator
 import numpy as np
 import pytest
-from cuda_tiers import ACCESSES, MANY_ROWS, TEAMS, TIERS, TUNED
+from cuda_tiers import ACCESSES, FUSED_TEAMS, MANY_ROWS, TEAMS, TIERS, TUNED
 from support.backends import CUDA_BACKENDS, EmulatedBackend
 from support.cases import LAYOUTS, Case, bits, run, verify
 
@@ -153,7 +153,7 @@ def test_running_sums_of_equal_terms(backend):
     verify(backend, operator, arguments, np.full_like(dy, 0.1))
 
 
-SMALL = "merge", "copy"  # kernels that do not read x
+SMALL = "merge", "copy", "fill"  # kernels that do not read x
 
 
 def team_of(launches):
@@ -180,7 +180,7 @@ def launches_of(backend, case):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(("case", "forward", "backward"), TEAMS, ids=str)
+@pytest.mark.parametrize(("case", "forward", "backward"), TEAMS + FUSED_TEAMS, ids=str)
 def test_a_case_gets_the_team_that_it_is_listed_for(emulated, case, forward, backward):
     assert [team_of(launches) for launches in launches_of(emulated, case)] == [forward, backward]
 
@@ -227,6 +227,10 @@ def test_the_cases_reach_every_kernel(emulated):
         Case("group_norm", (2, 4, 80, 80), options={"num_groups": 2}),
         Case("group_norm", (2, 4, 99, 99), options={"num_groups": 2}),
         MANY_ROWS[0],
+        Case("gated_rms_norm", (3, 8192)),
+        Case("quantized_layer_norm", (2, 16384), options={"dtype": "int8"}),
+        Case("batch_norm", (300, 64), extras=("skip",), options={"activation": "relu"}),
+        Case("batch_norm", (300, 64), "bfloat16", other_dtype="float32"),
     ],
     ids=str,
 )
