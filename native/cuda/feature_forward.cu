@@ -210,7 +210,9 @@ void run(const FeatureForward& problem, const Queue& queue, Workspace& workspace
   const FeatureOperands operands{problem.residual, problem.total, problem.y};
   const bool is_plain_affine =
       problem.scaling.centred ? !problem.weight_offset : !problem.bias.data;
-  if (!is_plain_affine || needs_fused_kernel(problem, operands)) {
+  // A lone sample takes the kernel of a whole batch, whose rows then have the same bits.
+  const bool may_have_sets = problem.shape.rows && problem.parameters_broadcast;
+  if (!is_plain_affine || may_have_sets || needs_fused_kernel(problem, operands)) {
     return run_fused(problem, queue, workspace);
   }
   with_feature_access(problem, operands, [&](auto access) {

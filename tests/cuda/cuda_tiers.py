@@ -63,7 +63,8 @@ FUSED_TEAMS = [
     (_case("gated_rms_norm", (1, 140001)), "split", "split"),
     (_modulated(_case("layer_norm", (3, 40, 88), "bfloat16", axis=1)), "block", "block"),
     (_case("gated_rms_norm", (2, 300, 72), axis=1, gate_first=True), "cluster", "cluster"),
-    (_modulated(_case("layer_norm", (2, 4000, 40), axis=1)), "split", "split"),
+    (_modulated(_case("layer_norm", (2, 4000, 40), axis=1)), "cluster", "split"),
+    (_case("gated_rms_norm", (1, 4000, 40), axis=1), "split", "split"),
     (_modulated(_case("group_norm", (3, 12, 16, 16), "bfloat16", **_GROUPS)), "block", "block"),
     (_with_skip((5, 3, 80, 80), "bfloat16"), "cluster", "cluster"),
     (
@@ -98,8 +99,8 @@ _EACH_ACCESS = [
             ("layer_norm", "one_in"),
         ]
     ),
-    Case("add_layer_norm", (9, 263)),
-    *(Case("add_layer_norm", (2, 9, inner), options=_COLUMNS) for inner in (72, 71)),
+    *(Case("add_layer_norm", (9, width)) for width in (263, 7)),
+    *(Case("add_layer_norm", (2, 9, inner), options=_COLUMNS) for inner in (72, 71, 7)),
     *(Case("group_norm", (2, 4, inner), options=_GROUPS) for inner in (264, 263, 7)),
     *(
         Case("group_norm", (2, channels, 70), layout="channels_last", options=_GROUPS)
@@ -116,8 +117,12 @@ ACCESSES = [
         if "group" not in case.operator
     ),
     *(case.but(dtype="bfloat16", other_dtype="float32") for case in _EACH_ACCESS),
-    *(case.but(dtype="float64", options={"dtype": "float32"}) for case in _EACH_ACCESS[-7:]),
-    _case("gated_rms_norm", (3, 8), "float64"),
+    *(
+        case.but(dtype=dtype, options={"dtype": "float16"})
+        for dtype in ("float32", "float64")
+        for case in _EACH_ACCESS
+        if case.shape[-1] < 300
+    ),
     *(
         Case("batch_norm", (4, 3, 50), dtype, options={"training": False})
         for dtype in ("float32", "float64")
