@@ -7,6 +7,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
+from support.backends import TorchBackend
 from support.cases import ACTIVATIONS, QUANTIZED_DTYPES, Case, bits, every_form, run, verify
 
 import pynorm
@@ -27,6 +28,25 @@ def forward(backend, function, *arrays, **options):
 @pytest.mark.parametrize("dtype", ["float16", "half", np.float16, np.dtype(">f2")], ids=repr)
 def test_ways_to_name_a_dtype(dtype):
     assert bits(pynorm.rms_norm(X, dtype=dtype)) == bits(pynorm.rms_norm(X).astype("f2"))
+
+
+@pytest.mark.parametrize("case", every_form((2, 4, 3, 8), "bfloat16"), ids=str)
+def test_tensors_and_their_dtypes(case):
+    operator, arguments, dy, dtotal = case.build()
+    with TorchBackend("cpu").active() as backend:
+        expected = verify(backend, operator, arguments, dy, dtotal)
+        for name in arguments.keys() & {"dtype", "total_dtype"}:
+            arguments[name] = getattr(backend.torch, arguments[name])
+        assert bits(run(backend, operator, arguments, dy, dtotal)["y"]) == bits(expected["y"])
+
+
+@pytest.mark.parametrize("dtype", QUANTIZED_DTYPES)
+def test_quantizing_into_a_strided_tensor(dtype):
+    expected = pynorm.quantized_rms_norm(X, dtype=dtype, block=4)
+    with TorchBackend("cpu").active() as backend:
+        out = [backend.upload(np.zeros_like(each, order="F")) for each in expected]
+        pynorm.quantized_rms_norm(backend.upload(X), dtype=dtype, block=4, out=out)
+        assert [bits(backend.download(each)) for each in out] == list(map(bits, expected))
 
 
 def test_leading_axes_of_length_one_change_nothing(backend):

@@ -100,6 +100,16 @@ BROADCAST_CASES = [
             (_case("batch_norm", SMALL, training=False), (), (1,)),
         ]
     ),
+    # Wide groups with no positions, which run as a layer norm where they can.
+    *(
+        _case("group_norm", shape, num_groups=2, weight_offset=1.0, dtype="float16").but(**fields)
+        for shape in [(3, 80), (3, 80, 1, 1)]
+        for fields in [
+            {"weight_axes": (0, 1), "bias_axes": (0, 1)},
+            {"weight_axes": (1,), "bias_axes": (0,)},
+            {"per_group": ("weight",), "bias_axes": ()},
+        ]
+    ),
 ]
 
 STAGE_CASES = [
