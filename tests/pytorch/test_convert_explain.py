@@ -53,7 +53,7 @@ def test_with_inputs_it_says_where_the_calls_went():
         "always [Scaled]: converted, its 2 calls ran on the kernels: a probe matched it",
         "sometimes [Scaled]: converted, 1 of its 2 calls ran on the kernels; 1 went to PyTorch: "
         "it was called with 'gate', which the probe has not tried",
-        "never [Scaled]: left, 0 of its 1 call ran on the kernels; 1 went to PyTorch: "
+        "never [Scaled]: left, its 1 call went to PyTorch: "
         "for an input of 2 axes and a second one, its results or gradients are not those of",
         "unused [Scaled]: converted, it was not called",
         "left [LayerNorm]: left, its 1 call went to PyTorch: it is convertible",

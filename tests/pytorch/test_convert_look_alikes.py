@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import types
 
 import pytest
@@ -119,6 +120,7 @@ BRANCHES = {
     "rank": _doubled_if(lambda x: x.dim() == 4),
     "one token": _doubled_if(lambda x: x.size(1) == 1),
     "long": _doubled_if(lambda x: x.shape[1] > 50),
+    "float": _doubled_if(lambda x: 0.5 * x.shape[1] > 25),
     "len": _doubled_if(lambda x: len(x) == 7),
     "numel": _doubled_if(lambda x: x.numel() / 6 > 100),
     "shape's numel": _doubled_if(lambda x: x.shape[:-1].numel() > 100),
@@ -228,6 +230,7 @@ def test_eps_and_momentum_are_followed():
         (lambda: Gated(6), "groups", 2),
         (lambda: Biased(6), "bias", nn.Parameter(torch.ones(1))),
         (lambda: BatchNormAct(6), "act", nn.Tanh()),
+        (lambda: BatchNormAct(6), "drop", nn.Conv2d(6, 6, 1)),
         (lambda: BatchNormAct(6), "momentum", None),
         (lambda: BatchNormAct(6), "track_running_stats", False),
         (lambda: BatchNormAct(6), "bias", None),
@@ -239,7 +242,8 @@ def test_a_change_after_convert_takes_effect(make, name, value):
         setattr(each, name, value)
     assert_close([layer(x), layer.state_dict()], [theirs(x), theirs.state_dict()])
     assert not kernel_calls(layer, x)
-    if not isinstance(value, nn.Parameter):
+    assert_close(pickle.loads(pickle.dumps(layer))(x), theirs(x))
+    if not isinstance(value, (nn.Parameter, nn.Conv2d)):
         assert kernel_calls(convert(layer), x) == 1
 
 

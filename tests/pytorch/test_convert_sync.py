@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from pynorm.torch import SyncBatchNorm, convert, explain, revert
 
 from .layers import BatchNormAct, Frozen, variant
-from .support import PassOperators, randomized
+from .support import randomized
 
 
 def doubled(self, x):
@@ -47,6 +47,10 @@ def test_a_subclass_stays_synchronized_until_it_is_reverted():
         assert vars(each).keys() == vars(BatchNormAct(6)).keys()
 
 
+class Tagged(torch.Tensor):
+    """Takes its rank off the kernels."""
+
+
 def step(layer, x):
     x = x.clone().requires_grad_()
     y = layer(x)
@@ -62,8 +66,7 @@ def rank_main(rank, store):
         theirs, rows = randomized(BatchNormAct(6, act)), [slice(first), slice(first, None)][rank]
         layer = convert(copy.deepcopy(theirs), sync_batch_norm=True)
         assert_close(step(layer, x[rows]), [each[rows] for each in step(theirs, x)])
-        with PassOperators() if rank else warnings.catch_warnings():
-            found = step(layer, x[rows])
+        found = step(layer, x[rows].as_subclass(Tagged if rank else torch.Tensor))
         assert_close(found, [each[rows] for each in step(theirs, x)])
         assert_close(layer.state_dict(), theirs.state_dict())
     if rank:

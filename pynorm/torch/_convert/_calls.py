@@ -4,9 +4,8 @@ import collections
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -30,9 +29,9 @@ def tally_calls(
         stack.enter_context(_unchanged(model))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(mock.patch.object(_kernel, "forward", watch))
+        stack.enter_context(_replacing_forward(_kernel, watch))
         for layer, tally in zip(layers, tallies, strict=True):
-            stack.enter_context(_watched(layer, watch, tally))
+            stack.enter_context(_replacing_forward(layer, _watched(layer, watch, tally)))
         model(*arguments, **keywords)
     return tallies
 
@@ -57,10 +56,9 @@ class _KernelWatch:
         return results
 
 
-@contextlib.contextmanager
-def _watched(layer: nn.Module, watch: _KernelWatch, tally: Tally) -> Iterator[None]:
-    """Not by hooks, which turn off the fused path of PyTorch's transformer layers."""
-    forward, own = layer.forward, vars(layer).get("forward")
+def _watched(layer: nn.Module, watch: _KernelWatch, tally: Tally) -> Callable[..., Any]:
+    """A forward, since hooks would turn off the fused path of PyTorch's transformer layers."""
+    forward = layer.forward
 
     def watched(*arguments: Any, **keywords: Any) -> Any:
         before, watch.refusal = watch.calls, None
@@ -69,13 +67,19 @@ def _watched(layer: nn.Module, watch: _KernelWatch, tally: Tally) -> Iterator[No
         tally[None if is_ours else watch.refusal or _reason(layer, arguments, keywords)] += 1
         return y
 
-    vars(layer)["forward"] = watched
+    return watched
+
+
+@contextlib.contextmanager
+def _replacing_forward(owner: object, forward: Callable[..., Any]) -> Iterator[None]:
+    own, vars(owner)["forward"] = vars(owner).get("forward"), forward
     try:
         yield
     finally:
-        del vars(layer)["forward"]
-        if own is not None:
-            vars(layer)["forward"] = own
+        if own is None:
+            del vars(owner)["forward"]
+        else:
+            vars(owner)["forward"] = own
 
 
 @contextlib.contextmanager

@@ -100,6 +100,8 @@ def _with_calls(verdict: _Verdict, tally: Tally) -> _Verdict:
         )
     elif ours == calls:
         reason = f"{all_of_them} ran on the kernels: {reason}"
+    elif len(tally) == 1:
+        converted, reason = False, f"{all_of_them} went to PyTorch: {next(iter(tally))}"
     else:
         parts = [f"{ours} of {all_of_them} ran on the kernels"]
         parts += [f"{count} went to PyTorch: {why}" for why, count in tally.items() if why]

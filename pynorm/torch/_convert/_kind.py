@@ -106,6 +106,7 @@ class Kind:
     def _usual_calls(self) -> Iterator[Call]:
         """On a CPU, in a model of one dtype or under autocast. Others are tried when they come."""
         single, cpu = torch.float32, torch.device("cpu")
+        usual: list[tuple[torch.dtype, torch.dtype, torch.dtype | None]]
         usual = [(each, each, None) for each in (single, torch.float64, *_HALVES)]
         usual += [(each, single, None) for each in _HALVES]
         usual += [(single, each, None) for each in _HALVES]

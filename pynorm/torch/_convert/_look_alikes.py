@@ -13,7 +13,9 @@ from pynorm.torch._convert._activations import is_unobserved
 from pynorm.torch._convert._kind import Kind, traced_plan
 from pynorm.torch._convert._recipe import Recipe, compute
 from pynorm.torch._convert._sketch import ABSENT, sketch_of
+from pynorm.torch._convert._watcher import Mismatch
 from pynorm.torch._ranks import name_if_shared
+from pynorm.torch._route import forward_route
 from pynorm.torch._tensors import DTYPES
 
 
@@ -31,8 +33,11 @@ class LookAlike(nn.Module):
         """Stored as the original class and a call to `convert`, since this class has no home."""
         from pynorm.torch import convert
 
+        try:
+            sketch = sketch_of(self).keeping(set(self._pynorm_kind.sketch.attributes))
+        except Mismatch:  # it has been made into something else
+            return object.__new__, (self._pynorm_original,), self.__getstate__()
         again: Callable[..., Any] = convert
-        sketch = sketch_of(self).keeping(set(self._pynorm_kind.sketch.attributes))
         if self._pynorm_synchronizes:
             again = functools.partial(convert, sync_batch_norm=True)
             sketch.attributes.pop("process_group", None)
@@ -76,6 +81,8 @@ def _forward(layer: LookAlike, arguments: tuple[Any, ...], keywords: dict[str, A
     group = None
     if layer._pynorm_synchronizes and layer.training:
         group = name_if_shared(layer.process_group)
+    if group is None and arguments and forward_route(arguments[0]) is None:
+        return None  # before a tracer sees any question about shapes
     choice = choose(layer, arguments, keywords)
     if isinstance(choice, str):
         if group is not None:

@@ -89,7 +89,9 @@ def compute(
     if bias is not None and bias.shape != shape:
         bias = bias.reshape(shape)
     eps, layout = recipe.eps_of(layer), _memory_format(recipe, x)
-    norm = norm._replace(eps=eps, memory_format=layout, activation=activation or norm.activation)
+    # _replace would take a sixth of a small call.
+    fused = activation or norm.activation
+    norm = Norm(norm.kind, eps, norm.axes, layout, norm.weight_offset, fused, *norm[6:])
     if norm.kind == "batch":
         return _batch_norm(recipe, norm, layer, tensors, x, weight, bias, process_group)
 

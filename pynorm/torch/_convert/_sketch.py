@@ -103,7 +103,7 @@ def sketch_of(layer: nn.Module, is_sublayer: bool = False) -> Sketch:
         if sublayer is None:
             sketch.attributes[name] = None
         elif name == "parametrizations" and parametrize.is_parametrized(layer):
-            for each, steps in sublayer.items():
+            for each, steps in sublayer.named_children():
                 sketch.slots[each] = _parametrized_slot(steps)
         elif is_sublayer or any(map(_is_matrix, sublayer.parameters(recurse=False))):
             raise Mismatch("it holds other layers")

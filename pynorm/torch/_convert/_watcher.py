@@ -74,7 +74,7 @@ class Watcher(TorchFunctionMode):
             self.object_to(Unsafe(reason))
         self._is_in_operation = True
         try:
-            result = function(*arguments, **keywords)
+            result = function(*_plain(arguments), **keywords)
         finally:
             self._is_in_operation = False
         if name not in _LENGTH_READS:
@@ -95,9 +95,7 @@ class Watcher(TorchFunctionMode):
             self.notice_decision()
         # A length is one object, so that equal shapes compare equal by identity, unnoticed.
         return [
-            now
-            if now == then
-            else self._handed_out.setdefault((lengths, axis), _FreeInt.of(now, self))
+            now if now == then else self._handed_out.setdefault((lengths, axis), _Free(now, self))
             for axis, (now, then) in enumerate(zip(lengths, self._earlier[index], strict=True))
         ]
 
@@ -135,52 +133,43 @@ class _Shape(tuple[Any, ...]):
 
 
 class _Free:
-    """A number that follows from a length that may be anything."""
+    """A number that follows from a length that may be anything.
 
-    plain: Any
-    watcher: Watcher
+    It is no int, since `0.5 * n` would then give a plain float without asking n.
+    """
 
-    @staticmethod
-    def of(value: Any, watcher: Watcher) -> Any:
-        marked = _FreeInt(value) if isinstance(value, int) else _FreeFloat(value)
-        marked.plain, marked.watcher = value, watcher
-        return marked
+    def __init__(self, plain: Any, watcher: Watcher) -> None:
+        self.plain, self.watcher = plain, watcher
 
-
-class _FreeInt(_Free, int):
-    pass
+    def __index__(self) -> int:  # for shapes
+        return operator.index(self.plain)
 
 
-class _FreeFloat(_Free, float):
-    pass
-
-
-def _plain(numbers: Sequence[Any]) -> list[Any]:
-    return [each.plain if isinstance(each, _Free) else each for each in numbers]
+def _plain(values: Sequence[Any]) -> list[Any]:
+    return [each.plain if isinstance(each, _Free) else each for each in values]
 
 
 def _deciding(function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(*numbers: Any) -> Any:
-        numbers[0].watcher.notice_decision()
-        return function(*_plain(numbers))
+    def method(*operands: Any) -> Any:
+        operands[0].watcher.notice_decision()
+        return function(*_plain(operands))
 
     return method
 
 
 def _marking(function: Callable[..., Any], step: int) -> Callable[..., Any]:
-    def method(*numbers: Any) -> Any:
-        if not all(isinstance(each, (int, float)) for each in numbers):
-            return NotImplemented
-        return _Free.of(function(*_plain(numbers)[::step]), numbers[0].watcher)
+    def method(*operands: Any) -> Any:
+        result = function(*_plain(operands)[::step])
+        return _Free(result, operands[0].watcher) if isinstance(result, (int, float)) else result
 
     return method
 
 
+# What else a forward tries with such a number is an error, which leaves its layer as it is.
 for _name in "eq", "ne", "lt", "le", "gt", "ge":
     setattr(_Free, f"__{_name}__", _deciding(getattr(operator, _name)))
-for _function in bool, hash, int, float, divmod, round:
+for _function in bool, hash, int, float:
     setattr(_Free, f"__{_function.__name__}__", _deciding(_function))
-for _name in "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "rshift", "neg":
-    setattr(_Free, f"__{_name}__", _marking(getattr(operator, f"__{_name}__"), 1))
-    setattr(_Free, f"__r{_name}__", _marking(getattr(operator, f"__{_name}__"), -1))
-del _Free.__rneg__  # type: ignore[attr-defined]
+for _name in "add", "sub", "mul", "truediv", "floordiv", "mod", "pow":
+    setattr(_Free, f"__{_name}__", _marking(getattr(operator, _name), 1))
+    setattr(_Free, f"__r{_name}__", _marking(getattr(operator, _name), -1))
