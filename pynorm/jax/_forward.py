@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from pynorm import _core
 from pynorm._binding._libraries import DTYPES, missing, refuse_lookalikes, unsupported_dtype
-from pynorm.jax._call import MEAN, MESSAGES, RSTD, RUNNING, Arrays, Call, Y
+from pynorm.jax._call import MEAN, MESSAGES, RSTD, RUNNING, TOTAL, Arrays, Call, Y
 from pynorm.jax._gradients import forward_and_save, gradients
 from pynorm.jax._primitive import run, varying_alike
 from pynorm.jax._ranks import Ranks, ranks_along, with_messages
@@ -56,7 +56,8 @@ def _check(call: Call, inputs: Arrays) -> None:
     """Before vmap adds an axis, which could make a bad `axis` or shape pass."""
     for name, result in call.describe(inputs).items():
         if result.dtype != jax.dtypes.canonicalize_dtype(result.dtype):
-            raise ValueError(f"{name} would be {result.dtype}, which needs jax_enable_x64")
+            option = "total_dtype" if name == TOTAL else "dtype"
+            raise ValueError(f"{option} is {result.dtype}, which needs jax_enable_x64")
 
 
 def _sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:

@@ -88,7 +88,7 @@ def test_bad_arguments_raise_while_tracing_what_a_plain_call_does(operator, argu
 def test_bad_arguments_that_only_jax_has():
     with pytest.raises(TypeError, match="eps must be a real number"):
         jax.jit(lambda eps: pynorm.jax.layer_norm(X, eps=eps))(1e-5)
-    with pytest.raises(ValueError, match="float64, which needs jax_enable_x64"):
+    with pytest.raises(ValueError, match=r"^dtype is float64, which needs jax_enable_x64"):
         pynorm.jax.layer_norm(X, dtype="float64")
     with pytest.raises(TypeError, match="weight has dtype float8_e4m3fn"):
         pynorm.jax.layer_norm(X, jnp.ones(5, jnp.float8_e4m3fn))
