@@ -55,11 +55,11 @@ def main() -> None:
 
     after = pynorm.torch.convert(copy.deepcopy(before))
 
-    layers = pynorm.torch.explain(after)
+    inputs = random_inputs(before)
+    layers = pynorm.torch.explain(after, **inputs)
     for (kind, converted, reason), count in collections.Counter(v[1:] for v in layers).items():
         print(f"{count} × {kind}: {'converted' if converted else 'left'}, {reason}")
 
-    inputs = random_inputs(before)
     old, new = (model(**inputs).last_hidden_state for model in (before, after))
     print(
         f"largest difference: {(new - old).abs().max() / old.abs().max():.1e} of the largest output"

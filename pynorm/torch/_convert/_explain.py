@@ -44,7 +44,7 @@ def explain(model: nn.Module, *example_inputs: Any, **example_keywords: Any) -> 
     >>> pynorm.torch.explain(pynorm.torch.convert(model), torch.ones(2, 3, 4))
     0 [LayerNorm]: converted, its 1 call ran on the kernels: it is a pynorm.torch layer
     1 [LocalResponseNorm]: left, its 1 call went to PyTorch: its forward calls local_response_norm,
-    which is no part of a norm
+    which is no part of pynorm's operators
     """
     check_model(model)
     layers, verdicts = [], _Verdicts()

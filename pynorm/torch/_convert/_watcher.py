@@ -114,7 +114,7 @@ def _objection(spelled: str, arguments: Sequence[Any], keywords: dict[str, Any])
         return None
     if name in _OPERATIONS or (name == "squeeze" and len(arguments) + len(keywords) > 1):
         return None
-    return f"its forward calls {name}, which is no part of a norm"
+    return f"its forward calls {name}, which is no part of pynorm's operators"
 
 
 def _is_full(index: object) -> bool:
