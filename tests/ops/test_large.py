@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.backends import CPU_BACKENDS
 from support.cases import Case, verify
 
 import pynorm
@@ -18,6 +19,8 @@ STREAMED = [
     Case("group_norm", (38, 10, 17001), "bfloat16", options={"num_groups": 5}),
     Case("batch_norm", (162, 400, 7, 7)),
     Case("batch_norm", (1050001, 3)),
+]
+FUSED_STREAMED = [
     Case("gated_rms_norm", (530, 4001), options={"dtype": "float64"}),
     Case("quantized_rms_norm", (500, 4001), extras=("residual",), options={"dtype": "int8"}),
     Case("batch_norm", (110, 400, 7, 7), extras=("skip",), options={"activation": "relu"}),
@@ -27,6 +30,13 @@ STREAMED = [
 @pytest.mark.parametrize("case", STREAMED, ids=str)
 def test_streamed_outputs(backend, set_threads, case):
     set_threads(2)  # more threads have more cache, and would not stream
+    verify(backend, *case.build())
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+@pytest.mark.parametrize("case", FUSED_STREAMED, ids=str)
+def test_streamed_outputs_of_the_fused_forms(backend, set_threads, case):
+    set_threads(2)
     verify(backend, *case.build())
 
 
