@@ -2,18 +2,19 @@
 
 import copy
 import importlib.metadata
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import pynorm.torch
 from pynorm.torch import Fusion
+from pynorm.torch import functional as ours
 
 from .fusing import Model, Traced, assert_same, fused, step
 from .support import operators_run, randomized
@@ -79,6 +80,31 @@ def test_sizes_may_be_read_between_the_steps():
     assert fused(model_of(function), inputs, dynamic=True) == ["rms + gate + weight"]
 
 
+FUSED_CALLS = {
+    "layer + residual": lambda m, x, r: ours.add_layer_norm(x, r, [4], dtype=torch.float32),
+    "rms + gate": lambda m, x, r: ours.gated_rms_norm(x, r, [4], gate_first=True),
+    "group + modulation + skip + gelu_tanh": lambda m, x, r: ours.group_norm(
+        x, 2, r[..., :1, :1], weight_offset=1, skip=r, activation="gelu_tanh"
+    ),
+}
+
+
+@pytest.mark.parametrize(("expected", "function"), FUSED_CALLS.items(), ids=FUSED_CALLS)
+def test_our_fused_calls_that_step_aside_are_put_together_again(expected, function):
+    inputs = torch.randn(2, *IMAGES, dtype=torch.bfloat16).unbind()
+    (found,) = fused(Model(function), inputs, tolerance=3e-2)
+    assert found.replace(" + cast", "") == expected
+
+
+def test_a_layout_that_the_next_convolution_would_undo_is_not_made():
+    convolution = nn.Conv2d(8, 8, 3).to(memory_format=torch.channels_last)
+    x = torch.randn(IMAGES).to(memory_format=torch.channels_last)
+    for layer, copies in (convolution, False), (nn.Flatten(), True):
+        model, backend = Model(lambda m, x: m.next(F.instance_norm(x).relu()), next=layer), Traced()
+        assert fused(model, [x], backend=backend) == ["instance + relu"]
+        assert ("contiguous" in backend.code) == copies
+
+
 def test_inference_leaves_frozen_batch_norm_alone():
     with torch.inference_mode():
         first, second, third = fused(model_of(network).eval(), batch())
@@ -94,15 +120,15 @@ def test_a_checkpointed_region_moves_the_statistics_once():
     assert [each.absorbed for each in backend.fusions] == [("relu",)]
 
 
-def test_distributed_data_parallel_splits_the_graph(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def test_distributed_data_parallel_splits_the_graph(monkeypatch):
     layers = [(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(True)) for _ in range(3)]
     blocks = nn.Sequential(*(nn.Sequential(*each) for each in layers))
     model = randomized(Model(lambda m, x: m.blocks(x), blocks=blocks))
     monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 300)
     twin, backend, x = copy.deepcopy(model), Traced(aot=True), torch.randn(IMAGES)
     torch.compiler.reset()
-    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    # Not gloo, whose threads can wait for the GIL while DDP's destructor holds it and joins them.
+    dist.init_process_group("fake", store=FakeStore(), world_size=1, rank=0)
     try:
         parallel = nn.parallel.DistributedDataParallel(twin, bucket_cap_mb=3e-4)
         for function in model, torch.compile(parallel, backend=backend):
@@ -142,7 +168,7 @@ def test_the_list_names_layers_and_reasons():
     blocks = nn.ModuleDict({"large": nn.GroupNorm(2, 8), "small": nn.LayerNorm(8)})
     model = Model(lambda m, x: m.blocks.small(m.blocks["large"](x).relu()[0, 0]), blocks=blocks)
     backend = Traced(force=False)
-    torch.compile(model, backend=backend)(torch.randn(4, 8, 8192, 8))
+    torch.compile(model, backend=backend)(torch.randn(4, 8, 4096, 8))
     assert backend.fusions[0] == Fusion("blocks.large", "group", ("relu",))
     assert list(map(str, backend.fusions)) == [
         "blocks.large: group norm + relu",
@@ -177,7 +203,7 @@ def test_the_entry_point_passes_mode_and_options_on(monkeypatch):
 
 
 def test_the_named_back_end_trains_through_inductor(monkeypatch):
-    monkeypatch.setattr("pynorm.torch._fuse._pass._why_slower", lambda _: None)
+    monkeypatch.setattr("pynorm.torch._fuse._pass.why_slower", lambda _: None)
     model = model_of(network)
     twin = copy.deepcopy(model)
     torch.compiler.reset()

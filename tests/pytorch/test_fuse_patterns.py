@@ -132,6 +132,11 @@ PATTERNS = {
     "bottleneck": (bottleneck, [IMAGES] * 2, "batch + skip + relu"),
     "statements": (statements, [IMAGES] * 2, "batch + skip + relu"),
     "permuted": (lambda m, x: m.layer(x.permute(0, 2, 3, 1)).view(-1, 8), [IMAGES], "layer"),
+    "a skip that is expanded": (
+        lambda m, x, r: (m.batch(x) + r.expand_as(x)).relu(),
+        [IMAGES, (3, 8, 5, 1)],
+        "batch + skip + relu",
+    ),
     # Neighbours that must stay outside.
     "a sum that broadcasts": (pre_norm, [ROWS, (5, 8)], "rms"),
     "a scaled sum": (lambda m, x, r: m.rms(torch.add(x, r, alpha=2)), [ROWS] * 2, "rms"),

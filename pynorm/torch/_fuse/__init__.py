@@ -31,9 +31,9 @@ class Backend:
     With `force` it also takes the norms that it expects Inductor to be faster at.
 
     >>> import torch, pynorm.torch
-    >>> model = torch.nn.Sequential(torch.nn.GroupNorm(8, 64), torch.nn.SiLU())
-    >>> backend = pynorm.torch.Backend()
-    >>> y = torch.compile(model, backend=backend)(torch.randn(4, 64, 32, 32))
+    >>> model = torch.nn.Sequential(torch.nn.GroupNorm(2, 8), torch.nn.SiLU())
+    >>> backend = pynorm.torch.Backend(force=True)
+    >>> y = torch.compile(model, backend=backend)(torch.randn(4, 8, 5, 5))
     >>> print(*backend.fusions)
     0: group norm + silu
     """

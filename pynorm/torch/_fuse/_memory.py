@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -24,7 +24,7 @@ def writes_in_place(node: Node) -> bool:
 
 def _tensors(node: Any) -> Iterator[Tensor]:
     for each in tree_leaves(example(node)):
-        if type(each) is FakeTensor and not each.is_sparse:
+        if type(each) is FakeTensor and each.layout is strided:
             yield each
 
 

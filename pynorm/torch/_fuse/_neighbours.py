@@ -11,6 +11,7 @@ from torch.fx import Node
 from pynorm.torch._fuse._match import Match, is_safe, is_supported
 from pynorm.torch._fuse._memory import Memory
 from pynorm.torch._fuse._nodes import (
+    CONVOLUTIONS,
     are_alike,
     before_widening,
     either_way,
@@ -23,7 +24,7 @@ from pynorm.torch._fuse._nodes import (
 from pynorm.torch._norm import CHANNEL_KINDS
 
 _SEE_GRADIENTS = ("register_hook", "retain_grad", "grad")
-_NARROWED_BY_AUTOCAST = ("linear", "matmul", "conv1d", "conv2d", "conv3d")
+_NARROWED_BY_AUTOCAST = ("linear", "matmul", *CONVOLUTIONS)
 
 
 def grown(match: Match, memory: Memory) -> Match:
@@ -179,7 +180,7 @@ def _autocast(match: Match) -> Iterator[Match]:
     """The cast that autocast makes inside each of y's users. It has no node."""
     if all(name_of(user) in _NARROWED_BY_AUTOCAST and is_tensor(user) for user in match.y.users):
         dtypes = {example(user).dtype for user in match.y.users}
-        if len(dtypes) == 1 and example(match.y).dtype is torch.float32 not in dtypes:
+        if example(match.y).dtype is torch.float32 and dtypes in ({torch.half}, {torch.bfloat16}):
             yield match.absorbing("cast", dtype=dtypes.pop())
 
 

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from pynorm.torch._tensors import DTYPES
 
+CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _Signature = Callable[..., tuple[Any, ...]]
 
 

@@ -1,4 +1,4 @@
-"""Goes through a graph, and decides for each norm between the kernels and Inductor."""
+"""Goes through a graph, and replaces each norm that can and should run on the kernels."""
 
 import re
 
@@ -6,15 +6,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pynorm.torch._fuse import Fusion
+from pynorm.torch._fuse._choice import why_slower
 from pynorm.torch._fuse._match import Match, is_safe, is_supported
 from pynorm.torch._fuse._memory import Memory
 from pynorm.torch._fuse._neighbours import grown
-from pynorm.torch._fuse._nodes import example, layout, name_of
+from pynorm.torch._fuse._nodes import name_of
 from pynorm.torch._fuse._norms import norms_ending_at
 from pynorm.torch._fuse._rewrite import replace
 from pynorm.torch._fuse._tidy import tidy
 from pynorm.torch._route import _is_transformed
-from pynorm.torch._stepping_aside import _LEAST_ON_A_CPU, _LEAST_ON_A_GPU
 
 _REGIONS = ("tag_activation_checkpoint", "invoke_subgraph")  # their first argument is a graph
 
@@ -37,12 +37,13 @@ def fuse(module: GraphModule, force: bool) -> list[Fusion]:
         if not readings:
             continue
         match, reason = min(readings, key=lambda reading: reading[1] is not None)
-        if reason is None and not force and match.operator is None:
-            reason = _why_slower(match)
         if reason is None:
-            match = grown(match, memory)
-            replace(match, memory)
-            gone |= match.nodes
+            fused = grown(match, memory)
+            reason = None if force or match.operator else why_slower(fused)
+            if reason is None:
+                replace(match := fused, memory)
+                gone |= match.nodes
+        reason = None if match.operator else reason  # that is ours even if it cannot grow
         fusions.append(Fusion(_layer(node), match.norm.kind, match.absorbed, reason))
     module.recompile()
     return fusions[::-1]
@@ -68,20 +69,6 @@ def _why_not(match: Match, memory: Memory) -> str | None:
         return "the kernels do not take its device, dtypes or options"
     if not is_safe(match, memory):
         return "one of its steps is also used elsewhere, or its input changes between them"
-    return None
-
-
-def _why_slower(match: Match) -> str | None:
-    x = example(match.x)
-    size = x.numel()  # if dynamic, the first that was seen: a guard on it would add graphs
-    size = size if isinstance(size, int) else size.node.hint
-    if size < (_LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU):
-        return "it is too small to be worth a call"
-    is_on_outer_axes = match.norm.kind in ("layer", "rms", "l2") and not set(layout(x)[-1:]) & set(
-        match.norm.axes
-    )
-    if x.is_cuda and not (match.norm.kind == "group" or is_on_outer_axes):
-        return "on a GPU, Inductor runs it at about the speed of a copy"
     return None
 
 

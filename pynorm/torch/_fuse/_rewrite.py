@@ -9,7 +9,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from pynorm.torch import _operators
 from pynorm.torch._fuse._match import Match
 from pynorm.torch._fuse._memory import Memory
-from pynorm.torch._fuse._nodes import example, layout
+from pynorm.torch._fuse._nodes import CONVOLUTIONS, example, layout, name_of
 
 
 def replace(match: Match, memory: Memory) -> None:
@@ -20,8 +20,9 @@ def replace(match: Match, memory: Memory) -> None:
     _describe(place.next, following, match.y)
     for old, new in results.items():
         old.replace_all_uses_with(new.node)
-        if example(old).dtype == example(new.node).dtype:
-            new.node.meta["example_value"] = example(old)  # which its later views share memory with
+        before, after = example(old), example(new.node)
+        if (before.dtype, layout(before)) == (after.dtype, layout(after)):
+            new.node.meta["example_value"] = before  # which its later views share memory with
         memory.add(new.node)
     for node in sorted(match.nodes, reverse=True):
         graph.erase_node(node)
@@ -36,13 +37,8 @@ class _Call:
 
     def results(self) -> dict[Node, Proxy]:
         match = self.match
-        dtype, total_dtype = (
-            None
-            if each is None or example(each).dtype == example(match.x).dtype
-            else example(each).dtype
-            for each in (match.y, match.total)
-        )
-        norm = match.norm._replace(dtype=match.norm.dtype or dtype, total_dtype=total_dtype)
+        dtype = match.norm.dtype or self._dtype(match.y)
+        norm = match.norm._replace(dtype=dtype, total_dtype=self._dtype(match.total))
         if match.scale is not None:
             norm = norm._replace(weight_offset=0.0)
         tensors = self._x(), *self._parameters(), self._input(match.other)
@@ -59,6 +55,11 @@ class _Call:
             results[match.batch] = call[3]
         return results
 
+    def _dtype(self, node: Node | None) -> torch.dtype | None:
+        """That of a result, if it is not x's."""
+        usual = node is None or example(node).dtype == example(self.match.x).dtype
+        return None if usual else example(node).dtype
+
     def _proxy(self, node: Node | None) -> Any:
         return None if node is None else Proxy(node, self.tracer)
 
@@ -72,9 +73,15 @@ class _Call:
 
     def _x(self) -> Any:
         """In y's layout, which the call takes from it and later views rely on."""
-        x, y = self._input(self.match.x), example(self.match.y)
+        match = self.match
+        x, y, given = self._input(match.x), example(match.y), layout(example(match.x))
         order = layout(y)
-        if layout(example(self.match.x)) == order and 0 not in example(self.match.x).stride():
+        # On a GPU, PyTorch's group norm undoes channels last, and the next convolution redoes it.
+        goes_back = match.other is None and all(
+            name_of(user) in CONVOLUTIONS and layout(example(user)) == given
+            for user in match.y.users
+        )
+        if (given == order or goes_back) and 0 not in example(match.x).stride():
             return x
         order = [axis for axis in range(y.dim()) if axis not in order] + order
         return x.permute(order).contiguous().permute([order.index(i) for i in range(y.dim())])

@@ -2,13 +2,11 @@
 
 import operator
 
-import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pynorm.torch._fuse._memory import writes_in_place
-from pynorm.torch._fuse._nodes import bound, example, is_tensor, name_of, number
+from pynorm.torch._fuse._nodes import example, is_tensor, name_of
 
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 
@@ -22,13 +20,8 @@ def tidy(graph: Graph) -> None:
             continue
         elif name_of(node) in ("size", "numel"):  # or it would count as a user of the values
             node.replace_input_with(source, _first_of_its_shape(source))
-        elif not is_tensor(node):
-            continue
-        elif _does_nothing(node, source):
-            node.replace_all_uses_with(source)
-            graph.erase_node(node)
-        elif _is_cast(node, example(source), example(node)):
-            node.target, node.args, node.kwargs = "to", (source, example(node).dtype), {}
+        elif node.target in _CASTS and is_tensor(node) and "memory_format" not in node.kwargs:
+            _cast(node, source)
         elif writes_in_place(node):  # whoever reads the tensor from here on, reads this result
             for user in [user for user in source.users if user > node]:
                 user.replace_input_with(source, node)
@@ -45,19 +38,10 @@ def _first_of_its_shape(node: Node) -> Node:
     return node
 
 
-def _does_nothing(node: Node, source: Node) -> bool:
-    if node.target is torch.nn.functional.dropout:
-        rate, training = bound(node, lambda _, p=0.5, training=True, inplace=False: (p, training))
-        return not training or number(rate) == 0
-    is_conversion = node.op == "call_method" and name_of(node) in (*_CASTS, "contiguous")
-    return is_conversion and example(node) is example(source)
-
-
-def _is_cast(node: Node, before: Tensor, after: Tensor) -> bool:
-    return (
-        node.op == "call_method"
-        and node.target in _CASTS
-        and "memory_format" not in node.kwargs
-        and before.dtype != after.dtype
-        and before.device == after.device
-    )
+def _cast(node: Node, source: Node) -> None:
+    before, after = example(source), example(node)
+    if after is before:
+        node.replace_all_uses_with(source)
+        node.graph.erase_node(node)
+    elif after.dtype != before.dtype and after.device == before.device:
+        node.args, node.kwargs, node.target = (source, after.dtype), {}, "to"
