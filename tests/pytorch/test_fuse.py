@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -53,11 +54,7 @@ def test_our_operator_does_not_wait_for_a_skip_past_its_running_statistics():
 @pytest.mark.parametrize("convert", [False, True])
 def test_dynamic_shapes_need_one_graph(convert):
     batches = batch(), batch(7, 9), batch(2, 6)
-    backend = Traced(aot=not convert)
-    assert (
-        fused(model_of(network), *batches, convert=convert, backend=backend, dynamic=True)
-        == NETWORK
-    )
+    assert fused(model_of(network), *batches, convert=convert, dynamic=True) == NETWORK
 
 
 def test_a_new_eps_is_noticed_with_dynamic_shapes():
@@ -131,6 +128,7 @@ def test_distributed_data_parallel_splits_the_graph(monkeypatch):
     dist.init_process_group("fake", store=FakeStore(), world_size=1, rank=0)
     try:
         parallel = nn.parallel.DistributedDataParallel(twin, bucket_cap_mb=3e-4)
+        parallel.register_comm_hook(None, noop_hook)
         for function in model, torch.compile(parallel, backend=backend):
             function(x).sin().sum().backward()
     finally:
