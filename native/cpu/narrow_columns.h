@@ -18,11 +18,15 @@ class NarrowColumns {
 
   // Runs an operation on a feature norm's tile, whatever its shape.
   void run(Operation operation, const Tile& tile, int thread) const {
-    if (!copies_ || operation == kAdd) return cpu::run(operation, tile);
+    if (!copies_) return cpu::run(operation, tile);
+    Copy* copy = copies_ + thread * kOperandCount;
+    if (operation == kAdd) {
+      copy->source = nullptr;  // the next x is this total, perhaps where the last one lay
+      return cpu::run(operation, tile);
+    }
     Tile turned = tile;
     turned.across = false, turned.depth = 1;
     turned.rows = tile.depth * tile.width, turned.width = tile.rows;
-    Copy* copy = copies_ + thread * kOperandCount;
     for (Operand* operand : turned.operands()) {
       const bool is_output = operand == &turned.out || operand == &turned.other_out;
       const bool is_read = !is_output || static_cast<Output*>(operand)->accumulate;

@@ -15,6 +15,7 @@ STREAMED = [
     Case("add_layer_norm", (43000, 99), "float16"),
     Case("add_rms_norm", (6, 150, 2501), options={"axis": 1}),
     Case("add_layer_norm", (2100, 8, 129), options={"axis": 1}),
+    Case("add_layer_norm", (900, 600, 3), options={"axis": 1}),
     Case("l2_normalize", (2, 800001), "float64"),
     Case("group_norm", (38, 10, 17001), "bfloat16", options={"num_groups": 5}),
     Case("batch_norm", (162, 400, 7, 7)),

@@ -109,8 +109,8 @@ class Group {
         count_(tile.runs * tile.run),
         means_(tile.mean + group * tile.lanes),
         rstds_(tile.rstd + group * tile.lanes),
-        values_(static_cast<Value*>(tile.memory) + (sizeof(Real) == 8 ? kMostLaneValues / 2 : 0)) {
-    static_assert(sizeof(Value[kMostLaneValues * 3 / 2]) <= kLaneMemory);
+        values_(reinterpret_cast<Value*>(static_cast<char*>(tile.memory) + kBegin)) {
+    static_assert(kBegin + sizeof(Value[kMostLaneValues]) <= kEnd);
     Value* value = values_;
     for (int64_t run = 0; run < tile.runs; ++run) {
       for (int64_t i = 0; i < tile.run; ++i, ++value) {
@@ -228,8 +228,13 @@ class Group {
   }
 
  private:
+  // The two kinds share the thread's memory.
+  static constexpr int64_t kBorder = kLaneMemory / 8 * 3;
+  static constexpr int64_t kBegin = sizeof(Real) == 4 ? 0 : kBorder,
+                           kEnd = sizeof(Real) == 4 ? kBorder : kLaneMemory;
+
   // One of a statistic's values, in all the lanes.
-  struct alignas(sizeof(V)) Value {
+  struct Value {
     V standard, dy, dweight, dbias;
     int64_t row, index;
     Real weight, bias;
