@@ -215,6 +215,22 @@ def test_arguments_may_be_named_or_have_their_defaults():
         assert kernel_calls(layer, **keywords) == count
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_attribute_that_is_zero_is_not_taken_for_a_tiny_eps(dtype):
+    def forward(self, x):  # as in the Wan VAE
+        return F.normalize(x, dim=-1) * 6**0.5 * self.weight + self.floor
+
+    layer, theirs = (each.to(dtype) for each in pair(variant("Normalized", forward)(6, floor=0.0)))
+    x = torch.zeros(2, 6, dtype=dtype, requires_grad=True)
+    with on_kernels():
+        found = value_and_gradients(layer, [x])
+    assert_near(found, value_and_gradients(theirs, [x]), 2e-2)
+
+
+def test_an_eps_of_zero_is_taken():
+    assert kernel_calls(convert(Scaled(6, floor=0.0)), torch.randn(2, 6)) == 1
+
+
 def test_eps_and_momentum_are_followed():
     (layer, theirs), x = pair(BatchNormAct(6)), torch.randn(IMAGES)
     for each in layer, theirs:

@@ -72,7 +72,7 @@ def recipes(
     is_gated: bool,
 ) -> Iterator[Recipe]:
     """All but eps, momentum, layout and tail. Each tensor that the forward reads gets a role."""
-    slots = {name: slot for name, slot in sketch.items() if name in reads}
+    slots = {name: slot for name, slot in sketch.slots.items() if name in reads}
     names = [name for name, slot in slots.items() if slot.dtype.is_floating_point]
     counters = [name for name in slots if name not in names]
     width = math.prod(length or 1 for length in lengths)

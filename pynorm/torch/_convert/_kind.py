@@ -56,7 +56,9 @@ class Kind:
             if isinstance(verdict, list)
             for finding in verdict
         ]
-        self.shapes = tuple((name, s.shape) for name, s in sketch.items() if name in subject.reads)
+        self.shapes = tuple(
+            (name, s.shape) for name, s in sketch.slots.items() if name in subject.reads
+        )
         self.activations = {
             name: probe_activation(sketch.sublayers[name])
             for name in {name for recipe in self.recipes for name in recipe.tail}

@@ -103,28 +103,15 @@ def _forward(layer: LookAlike, arguments: tuple[Any, ...], keywords: dict[str, A
 def choose(layer: LookAlike, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Choice | str:
     """The recipe for this call, or why there is none."""
     kind = layer._pynorm_kind
-    inputs = (
-        _inputs(kind, arguments, keywords)
-        if keywords or len(arguments) != 1
-        else (*arguments, None)
-    )
+    is_usual = len(arguments) == 1 and not keywords
+    inputs = (arguments[0], None) if is_usual else _inputs(kind, arguments, keywords)
     if isinstance(inputs, str):
         return inputs
     x, gate = inputs
-    if (
-        not isinstance(x, Tensor)
-        or x.is_nested
-        or x.dtype not in DTYPES
-        or not (x.is_cpu or x.is_cuda)
-    ):
+    if not _is_operand(x):
         return "its input is no floating-point tensor on a CPU or a CUDA device"
     if gate is not None:
-        if (
-            not isinstance(gate, Tensor)
-            or gate.is_nested
-            or gate.dtype not in DTYPES
-            or gate.shape != x.shape
-        ):
+        if not _is_operand(gate) or gate.shape != x.shape:
             return "its second argument is no floating-point tensor of its input's shape"
         if not all(each is None or is_unobserved(each) for each in layer._modules.values()):
             return "a layer inside it has hooks"
@@ -168,6 +155,12 @@ def _inputs(kind: Kind, arguments: tuple[Any, ...], keywords: dict[str, Any]) ->
         if value is not defaults.get(name, ABSENT):
             return f"it was called with {name!r}, which the probe has not tried"
     return x, gate
+
+
+def _is_operand(x: object) -> bool:
+    return (
+        isinstance(x, Tensor) and not x.is_nested and x.dtype in DTYPES and (x.is_cpu or x.is_cuda)
+    )
 
 
 def _tensor(layer: nn.Module, name: str) -> Any:

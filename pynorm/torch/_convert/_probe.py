@@ -96,11 +96,21 @@ def _find(trial: Trial) -> Finding:
         reads.update(earlier_reads)
     for guess in _rough_matches(rough, first, own_reads):
         for recipe in _guesses.constants(trial.subject.sketch, own_reads, guess):
-            if all(trial._replace(scale=scale).agrees(recipe) for scale in _SCALES):
-                if not trial._replace(is_small=True).agrees(recipe, Watcher(watcher, is_trusted)):
-                    raise Mismatch("its results depend on the lengths of its input")
-                return _Probed(_with_layout(trial, recipe), trial, watcher)
+            if not _holds_at_every_scale(trial, recipe):
+                continue
+            if not trial._replace(is_small=True).agrees(recipe, Watcher(watcher, is_trusted)):
+                raise Mismatch("its results depend on the lengths of its input")
+            return _Probed(_with_layout(trial, recipe), trial, watcher)
     raise Mismatch(_DIFFERS)
+
+
+def _holds_at_every_scale(trial: Trial, recipe: Recipe) -> bool:
+    if not all(trial._replace(scale=scale).agrees(recipe) for scale in _SCALES):
+        return False
+    # Only zeros tell no eps at all from one that is too small for the other scales.
+    zeros = trial._replace(scale=0.0, is_small=True)
+    theirs = zeros.theirs(recipe)
+    return bool(theirs.y.isnan().any()) or zeros.are_alike(theirs, zeros.ours(recipe, recipe))
 
 
 def _rough_matches(trial: Trial, first: Outcome, reads: set[str]) -> Iterator[Recipe]:

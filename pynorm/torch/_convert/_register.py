@@ -10,11 +10,11 @@ from torch import nn
 
 from pynorm.torch._checks import check_activation, check_choice
 from pynorm.torch._convert._probe import Verdicts
-from pynorm.torch._convert._recipe import Lengths, Recipe
+from pynorm.torch._convert._recipe import Recipe
 from pynorm.torch._convert._sketch import ABSENT, Sketch
 from pynorm.torch._convert._trial import Dtypes, Subject
 from pynorm.torch._formula import GATES
-from pynorm.torch._norm import Norm
+from pynorm.torch._norm import CHANNEL_KINDS, Norm
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
 _MOST_AXES = 8
@@ -72,7 +72,7 @@ def register(
     return cls
 
 
-class Vouched(NamedTuple):
+class _Vouched(NamedTuple):
     """In the place of a probe's finding."""
 
     recipe: Recipe
@@ -104,27 +104,17 @@ class Promise(NamedTuple):
         recipe = Recipe(self._norm(layer), (), self.eps, weight, bias)
         if self.operator == "batch_norm":
             recipe = _with_running_statistics(recipe, layer, training)
-        if self.operator in ("group_norm", "batch_norm"):
-            axis, sizes = 1, (math.prod(sizes),) if sizes else ()
-        else:  # the last of the weight's axes
-            axis = self.axis
+        is_channel_norm = recipe.norm.kind in CHANNEL_KINDS
+        axis = 1 if is_channel_norm else self.axis  # that the parameters' last axis lies along
         found: Verdicts = {}
         for rank in range(max(-axis, axis + 1), _MOST_AXES + 1):
-            last = axis % rank
-            if len(sizes) <= last + 1:
-                lengths = _lengths(rank, last, sizes)
-                norm = recipe.norm
-                if self.operator not in ("group_norm", "batch_norm"):
-                    norm = norm._replace(axes=(last - rank,))
-                found[rank] = [
-                    Vouched(
-                        recipe._replace(
-                            norm=norm,
-                            lengths=lengths,
-                            parameter_shape=sizes + (1,) * (rank - 1 - last) * (len(sizes) > 1),
-                        )
-                    )
-                ]
+            before, after = axis % rank + 1 - len(sizes), rank - 1 - axis % rank
+            norm = recipe.norm if is_channel_norm else recipe.norm._replace(axes=(-1 - after,))
+            lengths = (None,) * before + sizes + (None,) * after
+            shape = sizes + (1,) * after if len(sizes) > 1 else sizes
+            if before >= 0:
+                placed = recipe._replace(norm=norm, lengths=lengths, parameter_shape=shape)
+                found[rank] = [_Vouched(placed)]
         return found
 
     def _norm(self, layer: "_Attributes") -> Norm:
@@ -164,10 +154,6 @@ def _check(promise: Promise) -> None:
         check_choice("activation", promise.activation or "silu", GATES)
     else:
         check_activation(promise.activation)
-
-
-def _lengths(rank: int, last: int, sizes: tuple[int, ...]) -> Lengths:
-    return (None,) * (last + 1 - len(sizes)) + sizes + (None,) * (rank - 1 - last)
 
 
 def _with_running_statistics(recipe: Recipe, layer: "_Attributes", training: bool) -> Recipe:

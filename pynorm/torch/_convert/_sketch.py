@@ -51,13 +51,13 @@ class Sketch(NamedTuple):
     def skeleton(self) -> nn.Module:
         """A stand-in with sublayers and with tensors on no device, of which this is the sketch."""
         twin = self.stand_in(
-            {name: torch.empty(s.shape, dtype=s.dtype, device="meta") for name, s in self.items()}
+            {
+                name: torch.empty(s.shape, dtype=s.dtype, device="meta")
+                for name, s in self.slots.items()
+            }
         )
         twin._modules.update({name: each.skeleton() for name, each in self.sublayers.items()})
         return twin
-
-    def items(self) -> list[tuple[str, Slot]]:
-        return list(self.slots.items())
 
     def value_of(self, name: str) -> Any:
         """Of an attribute that is no tensor or sublayer."""
@@ -68,7 +68,7 @@ class Sketch(NamedTuple):
         return (
             self.cls,
             self.cls.forward,
-            [(name, slot.shape, slot.dtype.is_floating_point) for name, slot in self.items()],
+            [(name, slot.shape, slot.dtype.is_floating_point) for name, slot in self.slots.items()],
             [_frozen(self.value_of(name)) for name in names],
             [(name, each.identity(each.plain_names())) for name, each in self.sublayers.items()],
         )

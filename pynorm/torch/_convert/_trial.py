@@ -137,7 +137,7 @@ class Trial(NamedTuple):
             back = [self.order.index(axis) for axis in range(len(shape))]
             inputs = [each.permute(self.order).contiguous().permute(back) for each in inputs]
         tensors, given = {}, dict(dtypes.tensors)
-        for seed, (name, slot) in enumerate(self.subject.sketch.items(), 3):
+        for seed, (name, slot) in enumerate(self.subject.sketch.slots.items(), 3):
             if not slot.dtype.is_floating_point:
                 tensors[name] = torch.full(slot.shape, _BATCHES_SO_FAR, dtype=slot.dtype)
                 continue
