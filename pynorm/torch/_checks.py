@@ -77,10 +77,11 @@ def check_operands(
         raise ValueError(f"input must have a batch axis and channels, got {tuple(x.shape)}")
     for name, each in ("weight", weight), ("bias", bias):
         if each is not None and not fits(norm, x, each):
+            limit = f", varying along axes {_varying_axes(norm, x)} only"
             raise ValueError(
                 f"{name} has shape {tuple(each.shape)}, but must have "
                 f"{tuple(x.shape[axis] for axis in norm.axes)}, or more axes and broadcast against "
-                f"the input's {tuple(x.shape)}, varying along axes {_varying_axes(norm, x)} only"
+                f"the input's {tuple(x.shape)}{limit if norm.kind in CHANNEL_KINDS else ''}"
             )
     if other is not None and other.shape != x.shape:
         raise ValueError(

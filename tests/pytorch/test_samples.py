@@ -17,7 +17,9 @@ from .support import on_kernels, value_and_gradients
 
 FUNCTIONS = ["layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm", "normalize"]
 MODULES = [
-    name for name in pynorm.torch.__all__ if name != "SyncBatchNorm" and hasattr(torch.nn, name)
+    name
+    for name in pynorm.torch.__all__
+    if "Norm" in name and name not in ("SyncBatchNorm", "GatedRMSNorm")
 ]
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
 
