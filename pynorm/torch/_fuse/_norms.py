@@ -172,7 +172,7 @@ def _statistics(deviation: Node, mean_square: Node) -> Iterator[tuple[str, Node,
             yield "rms", deviation, mean[1]
 
 
-def _mean(node: Node) -> tuple[Node, tuple[int, ...]] | None:
+def _mean(node: Node | None) -> tuple[Node, tuple[int, ...]] | None:
     """Of what, and over which axes."""
     if mean := operands(node, "mean") or _part_of_var_mean(node, 1):
         x, dim, keepdim = mean[:3]
@@ -187,7 +187,7 @@ def _variance(node: Node) -> tuple[Node, tuple[int, ...]] | None:
     return None
 
 
-def _part_of_var_mean(node: Node, index: int) -> Any:
+def _part_of_var_mean(node: Node | None, index: int) -> Any:
     item = operands(node, "getitem")
     return operands(item[0], "var_mean") if item and item[1] == index else None
 

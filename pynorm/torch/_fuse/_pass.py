@@ -21,7 +21,7 @@ _REGIONS = ("tag_activation_checkpoint", "invoke_subgraph")  # their first argum
 
 def fuse(module: GraphModule, force: bool) -> list[Fusion]:
     """Rewrites the module's graph in place."""
-    graph, fusions, gone = module.graph, [], set[Node]()
+    graph, fusions, gone = module.graph, list[Fusion](), set[Node]()
     obstacle = _obstacle(module)
     if obstacle is None:
         tidy(graph)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Interpreter, Node, Proxy, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
@@ -115,7 +116,7 @@ class _Call:
 def _describe(node: Node, end: Node, model: Node) -> None:
     """Gives the new nodes their origin, and the example values that Inductor's cache asks for."""
     interpreter = Interpreter(torch.nn.Module(), graph=torch.fx.Graph())
-    with example(model).fake_mode, torch._dispatch.python.enable_python_dispatcher():
+    with example(model).fake_mode, enable_python_dispatcher():
         while node is not end:
             arguments, keywords = map_arg((node.args, node.kwargs), example)
             value = getattr(interpreter, node.op)(node.target, arguments, keywords)
