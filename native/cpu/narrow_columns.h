@@ -31,9 +31,9 @@ class NarrowColumns {
       const bool is_output = operand == &turned.out || operand == &turned.other_out;
       const bool is_read = !is_output || static_cast<Output*>(operand)->accumulate;
       // The passes over one tile follow each other, so an input is often there already.
-      if (operand->data && is_read && (copy->source != operand->data || copy->rows != tile.rows)) {
+      if (operand->data && is_read && !copy->holds(tile, *operand)) {
         move(tile, *operand, *copy, true);
-        copy->source = operand->data, copy->rows = tile.rows;
+        copy->source = operand->data, copy->depth = tile.depth, copy->rows = tile.rows;
       }
       if (operand->data) {
         // While the kernel computes, it prefetches where its result goes and the next tile's input.
@@ -52,9 +52,14 @@ class NarrowColumns {
 
  private:
   struct Copy {
+    // Tiles of a broadcast array start at the same address, and may differ in size.
+    bool holds(const Tile& tile, const Operand& operand) const {
+      return source == operand.data && depth == tile.depth && rows == tile.rows;
+    }
+
     alignas(kCacheLine) char values[kMostValues * sizeof(double)];
     const char* source;
-    int64_t rows;
+    int64_t depth, rows;
   };
 
   static void move(const Tile& tile, const Operand& operand, Copy& copy, bool inwards) {

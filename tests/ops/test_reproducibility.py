@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.cases import DTYPES, LAYOUTS, Case, bits, run
+from support.cases import DTYPES, LAYOUTS, Case, bits, run, verify
 from support.fused_cases import FUSED_REGIME_CASES
 from support.table import REGIME_CASES
 
@@ -15,6 +15,15 @@ def test_same_bits_on_any_number_of_threads(backend, set_threads, case):
         set_threads(threads)
         outcomes.append({name: bits(result) for name, result in run(backend, *call).items()})
         assert [name for name in outcomes[0] if outcomes[0][name] != outcomes[-1][name]] == []
+
+
+@pytest.mark.parametrize("operator", ["gated_rms_norm", "add_layer_norm"])
+def test_narrow_columns_that_every_sample_shares(backend, set_threads, operator):
+    """All tiles of the gate or dtotal start at one address, and the last has fewer samples."""
+    case = Case(operator, (101, 40, 3), "float64", options={"axis": 1}, other_layout="broadcast")
+    set_threads(3)
+    for seed in range(4):  # which thread takes a tile is a matter of timing
+        verify(backend, *case.but(seed=seed).build())
 
 
 @pytest.mark.parametrize("operator", [pynorm.layer_norm, pynorm.rms_norm, pynorm.l2_normalize])
