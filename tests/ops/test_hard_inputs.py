@@ -196,6 +196,17 @@ def test_relu_gradient_follows_the_forward_result(backend, dtype, layout, dy_dty
     np.testing.assert_array_equal(results["dbias"], (results["y"] > 0).sum((0, 2)))
 
 
+@pytest.mark.parametrize("samples", [2, 16])
+def test_relu_gradient_follows_the_forward_result_beside_a_huge_sample(backend, samples):
+    case = Case("instance_norm", (samples, 40, 5), parameter_dtype="float64")
+    _, arguments, dy, _ = case.build()
+    x, weight = arguments["x"], arguments["weight"]
+    arguments["bias"] = -pynorm.reference.instance_norm(x, weight)[0, :, 0].astype("f8")
+    x[1] *= 1e33
+    results = run(backend, "instance_norm", arguments | {"activation": "relu"}, np.ones_like(dy))
+    np.testing.assert_array_equal(results["dbias"], (results["y"] > 0).sum((0, 2)))
+
+
 def test_a_result_past_the_range_of_its_dtype_is_infinite(backend):
     arguments = {"x": np.float16([-1, 1]), "weight": np.float32([1e5, 1e5])}
     results = verify(backend, "layer_norm", arguments, np.float16([1, 1]))

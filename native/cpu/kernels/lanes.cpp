@@ -181,8 +181,12 @@ class Group {
       V x = read<V>(tile_.x, i), dy = read<V>(tile_.dy, i);
       if (!tile_.from_output) x = standard(x);
       if (tile_.activation != Activation::none) {
-        dy = activate<Math<Real>>(tile_.activation, affine(x, value), dy, tile_.relu_threshold)
-                 .gradient;
+        V z = affine(x, value);
+        if constexpr (std::is_same_v<V, Pair>) {
+          if (only && tile_.activation == Activation::relu)
+            z = choose(standard.too_wide, z, affine_in_floats(value, lane));
+        }
+        dy = activate<Math<Real>>(tile_.activation, z, dy, tile_.relu_threshold).gradient;
       }
       const V g = dy * value.weight;
       sum_g = sum_g + g, sum_gx = fma(g, x, sum_gx);
@@ -242,6 +246,15 @@ class Group {
 
   static V affine(V standard, const Value& value) {
     return fma(standard, splat(value.weight), splat(value.bias));
+  }
+
+  // What the forward pass computed in a lane that was not too wide for it. ReLU must agree.
+  Pair affine_in_floats(const Value& value, int64_t lane) const {
+    const Standardizer<Floats> standard(load<Doubles>(means_ + lane, kBoth),
+                                        load<Doubles>(rstds_ + lane, kBoth));
+    return widen(fma(standard(read<Floats>(tile_.x, value.index + lane)),
+                     splat(static_cast<float>(value.weight)),
+                     splat(static_cast<float>(value.bias))));
   }
 
   template <class Body>
