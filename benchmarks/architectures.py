@@ -69,7 +69,7 @@ def qwen3(size: Size, layers: int = 2) -> Built:
         head_dim=width // 8,
         use_cache=False,
     )
-    tokens = torch.randint(8192, pick(size, (1, 8), (2, 256), (4, 2048)))
+    tokens = torch.randint(8192, pick(size, (1, 8), (4, 256), (4, 2048)))
     return transformers.Qwen3Model(config), {"input_ids": tokens}
 
 
@@ -150,7 +150,7 @@ class DiffusionTransformer(nn.Module):
 
 def diffusion_transformer(size: Size) -> Built:
     """Two blocks of DiT-S, or on a GPU of DiT-XL."""
-    width, batch, tokens = pick(size, (64, 2, 8), (384, 8, 256), (1152, 16, 1024))
+    width, batch, tokens = pick(size, (64, 2, 8), (384, 16, 256), (1152, 16, 1024))
     inputs = {"patches": torch.randn(batch, tokens, 16), "condition": torch.randn(batch, width)}
     return DiffusionTransformer(width, depth=2), inputs
 

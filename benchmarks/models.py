@@ -10,6 +10,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import architectures
@@ -22,7 +23,7 @@ from torch import Tensor, nn
 import pynorm.torch
 
 CASES: dict[str, Callable[[Size], Built]] = {
-    "qwen3": architectures.qwen3,
+    "qwen3": partial(architectures.qwen3, layers=1),
     "gpt2": architectures.gpt2,
     "dit": architectures.diffusion_transformer,
     "vae-decoder": architectures.vae_decoder,
