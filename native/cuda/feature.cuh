@@ -12,7 +12,7 @@
 namespace pynorm::cuda {
 
 struct FeaturePlan {
-  FeaturePlan(const FeatureShape& shape, int width, const Teams& teams)
+  PYNORM_PLANNING FeaturePlan(const FeatureShape& shape, int width, const Teams& teams)
       : teams(teams),
         rounds(shape.reduced, shape.rows ? width : 1, teams.lanes()),
         teams_per_outer(teams.count / shape.outer) {}
@@ -180,7 +180,7 @@ FeaturePlan plan_columns(const FeatureShape& shape, size_t bytes_per_round, int 
       false,
       fills_device(count / abreast, device)};
   const auto lanes = [&](int more) { return ceil_div(shape.reduced, more); };
-  return {shape, A::width, plan_tile_teams<ColumnTeam<A>>(count, needs, device, lanes).teams};
+  return {shape, A::width, plan_tile_teams(ColumnTeam<A>::grid, count, needs, device, lanes).teams};
 }
 
 // Calls launch(problem, statistics) for each step of a forward call, with the merge between.

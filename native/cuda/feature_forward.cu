@@ -161,11 +161,10 @@ void launch(const FeatureForward& problem, const FeaturePlan& plan, const Queue&
       usable_parameter<P>(problem.bias, shape.reduced, queue, workspace),
       static_cast<Real>(problem.weight_offset),
       launch_table.prefetch_parameters && grid.blocks <= queue.device().multiprocessors};
-  run_forward_steps<Real>(problem, plan, queue, workspace,
-                          [&](const FeatureForward& step, const StatisticsPlan<Real>& statistics) {
-                            queue.launch(kernel_for<Tile, P, Columns>(problem), grid, step, plan,
-                                         parameters, statistics);
-                          });
+  const auto launch_step = [&](const FeatureForward& step, const StatisticsPlan<Real>& statistics) {
+    queue.launch(kernel_for<Tile, P, Columns>(problem), grid, step, plan, parameters, statistics);
+  };
+  run_forward_steps<Real>(problem, plan, queue, workspace, launch_step);
 }
 
 // The size of a row's team depends on its width alone, and so do the bits of its y.
@@ -191,7 +190,8 @@ void launch_rows(const FeatureForward& problem, const Queue& queue, Workspace& w
   const TileNeeds needs{rounds_for<A>(launch_table.tile_packs, problem.x.dtype),
                         sizeof(typename A::Held)};
   const Teams teams =
-      plan_tile_teams<ForwardTeam<SharedTile<A>, false>>(rows, needs, queue.device(), lanes).teams;
+      plan_tile_teams(ForwardTeam<SharedTile<A>, false>::grid, rows, needs, queue.device(), lanes)
+          .teams;
   launch<SharedTile<A>, P, false>(problem, {shape, A::width, teams}, queue, workspace);
 }
 

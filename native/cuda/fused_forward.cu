@@ -106,7 +106,8 @@ FeaturePlan plan_rows(const FeatureForward& problem, size_t bytes_per_round, con
   needs.may_cluster = !problem.quantization.scale;
   const auto lanes = [&](int rounds) { return lanes_for<A>(shape.reduced, rounds); };
   const int64_t rows = shape.outer * shape.inner;
-  return {shape, A::width, plan_tile_teams<FusedTeam<A, false>>(rows, needs, device, lanes).teams};
+  return {shape, A::width,
+          plan_tile_teams(FusedTeam<A, false>::grid, rows, needs, device, lanes).teams};
 }
 
 template <class A, bool Columns>
@@ -124,32 +125,29 @@ void launch(const FeatureForward& problem, const Queue& queue, Workspace& worksp
   const Grid grid = FusedTeam<A, Columns>::grid(plan.teams, plan.rounds.count * bytes);
   const int64_t blocks_per_row = shape.reduced / quantization.block;
 
-  run_forward_steps<Real>(problem, plan, queue, workspace,
-                          [&](const FeatureForward& step, const StatisticsPlan<Real>& statistics) {
-                            const auto launch_with = [&](Scales scales) {
-                              queue.launch(
-                                  fused_forward_kernel<A, Columns>, grid, step, plan,
-                                  QuantizePlan{scales, Divisor(quantization.block), blocks_per_row},
-                                  statistics);
-                            };
-                            if (!quantization.scale) return launch_with(Scales::fixed);
-                            if (statistics.step != Step::apply) return launch_with(Scales::on_chip);
-                            fill({quantization.scale}, plan.teams.count * blocks_per_row, 0, queue);
-                            launch_with(Scales::find), launch_with(Scales::read);
-                          });
+  const auto launch_step = [&](const FeatureForward& step, const StatisticsPlan<Real>& statistics) {
+    const auto launch_with = [&](Scales scales) {
+      const QuantizePlan quantize{scales, Divisor(quantization.block), blocks_per_row};
+      queue.launch(fused_forward_kernel<A, Columns>, grid, step, plan, quantize, statistics);
+    };
+    if (!quantization.scale) return launch_with(Scales::fixed);
+    if (statistics.step != Step::apply) return launch_with(Scales::on_chip);
+    fill({quantization.scale}, plan.teams.count * blocks_per_row, 0, queue);
+    launch_with(Scales::find), launch_with(Scales::read);
+  };
+  run_forward_steps<Real>(problem, plan, queue, workspace, launch_step);
 }
 
 }  // namespace
 
 void run_fused(const FeatureForward& problem, const Queue& queue, Workspace& workspace) {
   const FeatureShape& shape = problem.shape;
+  const FeatureOperands operands{problem.residual, problem.total, problem.gate, problem.y};
   const int64_t row_run = problem.quantization.scale ? problem.quantization.block : shape.reduced;
-  with_fused_feature_access(problem, {problem.residual, problem.total, problem.gate, problem.y},
-                            shape.rows ? row_run : shape.inner, [&](auto access) {
-                              using A = typename decltype(access)::type;
-                              (shape.rows ? launch<A, false> : launch<A, true>)(problem, queue,
-                                                                                workspace);
-                            });
+  with_fused_feature_access(problem, operands, shape.rows ? row_run : shape.inner, [&](auto tag) {
+    using A = typename decltype(tag)::type;
+    (shape.rows ? launch<A, false> : launch<A, true>)(problem, queue, workspace);
+  });
 }
 
 }  // namespace pynorm::cuda

@@ -152,12 +152,11 @@ static void launch(Tag<A>, const FeatureBackward& problem, const Queue& queue,
 
   const GradientPlan<Real> gradient(problem, plan, walk.takes_sets ? 0 : walk.batches, workspace);
   const int64_t length = problem.shape.reduced;
-  run_backward_steps(problem, plan, gradient,
-                     {walk.sets, walk.set_batches.value(), length, 1, length}, queue,
-                     [&](Step step) {
-                       queue.launch(kernel, grid, problem, plan, step, gradient, walk,
-                                    static_cast<unsigned>(row_bytes * grid.threads));
-                     });
+  const ChannelShape partials{walk.sets, walk.set_batches.value(), length, 1, length};
+  const auto bytes_per_turn = static_cast<unsigned>(row_bytes * grid.threads);
+  run_backward_steps(problem, plan, gradient, partials, queue, [&](Step step) {
+    queue.launch(kernel, grid, problem, plan, step, gradient, walk, bytes_per_turn);
+  });
 }
 
 void run_fused_rows(const FeatureBackward& problem, const Queue& queue, Workspace& workspace) {

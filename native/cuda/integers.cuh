@@ -4,6 +4,9 @@
 #include "formulas.h"
 #include "intrinsics.cuh"
 
+// For the host's planning, which is then compiled once in a file and not once for each kernel.
+#define PYNORM_PLANNING __attribute__((noinline))
+
 namespace pynorm::cuda {
 
 constexpr int warp_size = 32;

@@ -221,17 +221,18 @@ __global__ void __launch_bounds__(merge_block)
   wait_for_previous_kernel();
 
   // Either a group's sums or each of its channels' are multiplied by a weight.
-  const Vector absent, weights = group.places ? Vector{output.weight} : absent;
-  const int64_t set = group.sample * output.weight.stride;
-  const Real offset = output.weight_offset;
-  const Scalar group_weight(output.weight_per_group ? weights : absent, set + group.number);
+  const auto weight_at = [&](int64_t index, bool applies) {
+    const int64_t set = plan.group_of(team).sample * output.weight.stride;
+    return Scalar(applies ? Vector{output.weight} : Vector{}, set + index);
+  };
+  const Scalar group_weight = weight_at(group.number, output.weight_per_group && group.places);
   double sums[2] = {};
   plan.template each_place<8>(team, group, [&](int64_t channel, auto walk) {
-    const Scalar weight(output.weight_per_group ? absent : weights, set + channel);
+    const Scalar weight = weight_at(channel, !output.weight_per_group);
     double of_channel[2] = {};
     walk([&](int64_t index) { return job.partials.load(index); },
          [&](const Pack<Real, 2>& entry) { of_channel[0] += entry[0], of_channel[1] += entry[1]; });
-    const double factor = output.weight_per_group ? 1 : weight.as<Real>(1) + offset;
+    const double factor = output.weight_per_group ? 1 : weight.as<Real>(1) + output.weight_offset;
     sums[0] = fma(of_channel[0], factor, sums[0]), sums[1] = fma(of_channel[1], factor, sums[1]);
   });
   team.sum(sums);
@@ -240,7 +241,8 @@ __global__ void __launch_bounds__(merge_block)
   if (message.values && number == 0) {
     message.store(group.number, count, sums[0], sums[1]);
   } else if (output.corrections) {
-    const double weight = output.weight_per_group ? group_weight.as<Real>(1) + offset : 1;
+    const double weight =
+        output.weight_per_group ? group_weight.as<Real>(1) + output.weight_offset : 1;
     output.corrections[team.index()] =
         correction_from<Real>(output.scaling, sums[0] * weight, sums[1] * weight,
                               output.scaling.clamped ? output.rstd[team.index()] : 0);

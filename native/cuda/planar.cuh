@@ -28,7 +28,8 @@ class PlanarLanes {
 };
 
 struct PlanarPlan {
-  PlanarPlan(const ChannelShape& shape, int width, const PlanarLanes& lanes, const Teams& teams)
+  PYNORM_PLANNING PlanarPlan(const ChannelShape& shape, int width, const PlanarLanes& lanes,
+                             const Teams& teams)
       : teams(teams),
         along(shape.inner, width, lanes.per_plane),
         down(lanes.down ? Rounds(shape.outer, 1, lanes.outer) : along),
@@ -254,9 +255,9 @@ class Planar {
         bytes_per_round_};
     needs.must_split = !may_run_whole(problem);
     needs.may_grow = fills_device(count, device);
-    const auto [teams, rounds] = plan_tile_teams<PlanarTeam<A>>(
-        count, needs, device,
-        [&](int packs) { return PlanarLanes(Tag<A>{}, shape_, packs).per_team; });
+    const auto [teams, rounds] =
+        plan_tile_teams(PlanarTeam<A>::grid, count, needs, device,
+                        [&](int packs) { return PlanarLanes(Tag<A>{}, shape_, packs).per_team; });
     return {shape_, A::width, PlanarLanes(Tag<A>{}, shape_, rounds), teams};
   }
 

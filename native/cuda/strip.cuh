@@ -39,7 +39,7 @@ struct Matrix {
 };
 
 struct StripPlan {
-  StripPlan(const ChannelShape& shape, int width, int64_t rows_per_thread)
+  PYNORM_PLANNING StripPlan(const ChannelShape& shape, int width, int64_t rows_per_thread)
       : matrix(shape, width),
         width(width),
         groups(shape.groups),

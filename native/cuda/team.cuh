@@ -32,7 +32,7 @@ struct TeamShape {
 struct Teams {
   Teams() = default;
   // A block has as many spans as fit in `block` threads, and at least one.
-  Teams(int64_t count, const TeamShape& shape, int block)
+  PYNORM_PLANNING Teams(int64_t count, const TeamShape& shape, int block)
       : count(count),
         parts(shape.parts),
         span(shape.span()),

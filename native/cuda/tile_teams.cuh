@@ -1,6 +1,8 @@
 // Sizes the teams whose tiles are in shared memory, so that a statistic stays on chip if it can.
 #pragma once
 
+#include <functional>
+
 #include "fused_access.cuh"
 #include "launch_table.h"
 #include "team.cuh"
@@ -53,15 +55,16 @@ struct TileTeams {
 // lanes_for(rounds) is the size of a team whose threads take that many packs. A team gets one block
 // if that will do, else as many of the usual size as a cluster has, then larger blocks, then larger
 // tiles.
-template <class Team, class LanesFor>
-TileTeams plan_tile_teams(int64_t count, const TileNeeds& needs, const Device& device,
-                          LanesFor lanes_for) {
+PYNORM_PLANNING inline TileTeams plan_tile_teams(Grid (*grid_of)(const Teams&, size_t),
+                                                 int64_t count, const TileNeeds& needs,
+                                                 const Device& device,
+                                                 const std::function<int64_t(int)>& lanes_for) {
   const int usual = std::min<int>(launch_table.tile_block, needs.largest);
   const int cluster =
       std::min<int>(launch_table.cluster, needs.may_cluster ? device.max_cluster : 1);
   const size_t room = std::min(launch_table.tile_kilobytes * 1024, device.shared_bytes);
   const auto fits = [&](const Teams& teams, int rounds) {
-    return Team::grid(teams, rounds * needs.bytes_per_round).shared_bytes <= room;
+    return grid_of(teams, rounds * needs.bytes_per_round).shared_bytes <= room;
   };
   const auto blocks_of = [&](int64_t lanes) {
     return ceil_div(round_to_warps(lanes * needs.abreast), usual);
