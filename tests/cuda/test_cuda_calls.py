@@ -16,7 +16,7 @@ from support.cases import Case, bits, every_kernel, run
 
 import pynorm
 from pynorm._binding import _device
-from pynorm._verify import _cli
+from pynorm._verify import _check, _cli
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("emulated")]
 
@@ -155,5 +155,7 @@ def test_the_check_command_runs_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     with emulator.launches() as launches:
         assert _cli.main(["check", "--device", "cuda"]) == 0
-    assert "40 within their bounds, 0 not, on cuda" in capsys.readouterr().out
+    assert (
+        f"{4 * len(_check._CALLS)} within their bounds, 0 not, on cuda" in capsys.readouterr().out
+    )
     assert len(launches) > 160
