@@ -16,21 +16,22 @@ bool run_if_rows(const Norm& norm, const Arrays& given, Workspace& workspace) {
   const int channel = channel_axis(norm, x);
   const int64_t groups = norm.num_groups, size = x.shape[channel] / groups;
   if (size < kLeastGroupSize || element_count(x) != x.shape[0] * x.shape[channel]) return false;
+  // Rows would need a parameter of any other shape repeated, perhaps to the size of x.
+  for (const Array* parameter : {&given.weight, &given.bias}) {
+    if (*parameter && (parameter->ndim > 1 || parameter->shape[0] != groups * size)) return false;
+  }
 
   Arrays arrays = given;
   const Operands operands(arrays);
   for (const OperandRow& row : operands) {
     Array& array = const_cast<Array&>(operands[row.array]);
     if (!array || row.shape == ShapeRule::statistic) continue;
-    // A parameter may lack leading axes, or be a vector of one value per channel or group.
-    const int own = array.ndim == 1 ? 0 : channel - (x.ndim - array.ndim);
-    const int64_t count = own < 0 ? 1 : array.shape[own], stride = own < 0 ? 0 : array.strides[own];
-    const int64_t samples = array.ndim == x.ndim ? array.shape[0] : 1;
-    const int64_t width = count == groups * size ? size : 1;
+    const bool is_full = row.shape == ShapeRule::full;
+    const int64_t stride = array.strides[is_full ? channel : 0];
     array = {array.data,
              array.dtype,
-             {samples, count / width, width},
-             {array.strides[0], stride * width, stride}};
+             {is_full ? x.shape[0] : 1, groups, size},
+             {array.strides[0], stride * size, stride}};
   }
   Norm layer(Operator::layer);
   layer.eps = norm.eps, layer.weight_offset = norm.weight_offset, layer.dtype = norm.dtype;
