@@ -84,10 +84,10 @@ def compute(
     """The result before the recipe's tail, or None if this is no call for the kernels."""
     norm, shape = recipe.norm, recipe.parameter_shape
     weight, bias = tensors.get(recipe.weight), tensors.get(recipe.bias)
-    # As tuples, since PyTorch 2.11 cannot trace != between a Size and a constant.
-    if weight is not None and tuple(weight.shape) != shape:
+    # As new tuples, since PyTorch 2.11 cannot trace a comparison with a recipe's.
+    if weight is not None and tuple(weight.shape) != tuple(shape):
         weight = weight.reshape(shape)
-    if bias is not None and tuple(bias.shape) != shape:
+    if bias is not None and tuple(bias.shape) != tuple(shape):
         bias = bias.reshape(shape)
     eps, layout = recipe.eps_of(layer), _memory_format(recipe, x)
     # _replace would take a sixth of a small call.
