@@ -1,3 +1,8 @@
+# A call must fit a stack of 64 KiB.
+if(PYNORM_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wframe-larger-than=16384>")
+endif()
+
 add_library(pynorm STATIC
   core/canonical_channel.cpp core/canonical_feature.cpp core/canonical_group.cpp
   core/checks.cpp core/layout.cpp core/operands.cpp core/overlap.cpp core/parameter_layout.cpp

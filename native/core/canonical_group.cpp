@@ -1,5 +1,7 @@
 // Group norm without positions is a layer norm of (samples, groups, group size) with parameters per
 // group. As a channel norm it would need coefficients and sums for every value.
+#include <memory>
+
 #include "canonical.h"
 #include "checks.h"
 
@@ -21,7 +23,8 @@ bool run_if_rows(const Norm& norm, const Arrays& given, Workspace& workspace) {
     if (*parameter && (parameter->ndim > 1 || parameter->shape[0] != groups * size)) return false;
   }
 
-  Arrays arrays = given;
+  const auto reshaped = std::make_unique<Arrays>(given);  // too large for a small stack
+  Arrays& arrays = *reshaped;
   const Operands operands(arrays);
   for (const OperandRow& row : operands) {
     Array& array = const_cast<Array&>(operands[row.array]);

@@ -15,6 +15,15 @@
 
 #include "formulas.h"
 
+// On the CPU each instruction set has types of its own, so a stage need not be forced inline. It
+// must not be: GCC would reach it before the functions that it calls, fail to flatten those, and
+// keep their vectors on the stack.
+#ifdef __CUDACC__
+#define PYNORM_STAGE PYNORM_INLINE
+#else
+#define PYNORM_STAGE inline
+#endif
+
 namespace pynorm {
 
 // In the order of the enumerators. Checks, messages and the Python binding take them from here.
@@ -37,13 +46,13 @@ struct Activated {
 };
 
 template <class Math, class V>
-PYNORM_INLINE V silu_slope(V z, V sigmoid) {
+PYNORM_STAGE V silu_slope(V z, V sigmoid) {
   return Math::fma(sigmoid * z, typename Math::Real{1} - sigmoid, sigmoid);
 }
 
 // The switch has no default, so that the compiler reports an activation that it lacks.
 template <class Math, class V>
-PYNORM_INLINE Activated<V> activate(Activation activation, V z, V dy,
+PYNORM_STAGE Activated<V> activate(Activation activation, V z, V dy,
                                     typename Math::Real relu_threshold) {
   using Real = typename Math::Real;
   switch (activation) {
@@ -72,21 +81,21 @@ PYNORM_INLINE Activated<V> activate(Activation activation, V z, V dy,
 }
 
 template <class Math, class V>
-PYNORM_INLINE V activate(Activation activation, V z) {
+PYNORM_STAGE V activate(Activation activation, V z) {
   return activate<Math>(activation, z, z, 0).value;
 }
 
 // The stage v * activation(gate). It is linear in v, so apply() also takes a gradient back to v.
 template <class V>
 struct Gate {
-  PYNORM_INLINE V apply(V v) const { return v * factor; }
-  PYNORM_INLINE V gate_gradient(V v, V dy) const { return dy * (v * slope); }
+  PYNORM_STAGE V apply(V v) const { return v * factor; }
+  PYNORM_STAGE V gate_gradient(V v, V dy) const { return dy * (v * slope); }
 
   V factor, slope;
 };
 
 template <class Math, class V>
-PYNORM_INLINE Gate<V> open_gate(GateActivation activation, V gate) {
+PYNORM_STAGE Gate<V> open_gate(GateActivation activation, V gate) {
   const V sigmoid = Math::sigmoid(gate);
   switch (activation) {
     case GateActivation::sigmoid:
@@ -109,7 +118,7 @@ PYNORM_INLINE float quantized_scale(float peak, DType dtype) {
 
 // What is left is to round, to nearest even. NaN becomes 0 in int8.
 template <class Math, class V, class Scale>
-PYNORM_INLINE V quantize(V y, Scale scale, DType dtype) {
+PYNORM_STAGE V quantize(V y, Scale scale, DType dtype) {
   const typename Math::Real limit = quantized_limit(dtype);
   return Math::at_least(Math::at_most(y / scale, limit), -limit);
 }

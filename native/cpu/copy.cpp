@@ -10,7 +10,7 @@
 namespace pynorm::cpu {
 namespace {
 
-constexpr int64_t kLongestRun = 1024;
+constexpr int64_t kLongestRun = 512;
 
 struct Run {
   char* data;
@@ -35,21 +35,24 @@ void move_elements(const Run& from, const Run& to, int64_t count) {
   }
 }
 
+void move_run(const Run& from, const Run& to, int64_t count) {
+  const int64_t size = size_of(to.dtype);
+  (size == 1   ? move_elements<1>
+   : size == 2 ? move_elements<2>
+   : size == 4 ? move_elements<4>
+               : move_elements<8>)(from, to, count);
+}
+
+// Only dense runs are converted, so one with a stride passes through a buffer.
 void copy_run(const Run& from, const Run& to, int64_t count) {
-  alignas(kCacheLine) char buffer[kLongestRun * sizeof(double)];
-  if (from.stride == 1 && to.stride == 1) {
-    kernels().convert({from.data, from.dtype}, {to.data, to.dtype}, count);
-  } else if (from.dtype != to.dtype) {
-    const Run dense{buffer, from.stride == 1 ? to.dtype : from.dtype, 1};
-    copy_run(from, dense, count);
-    copy_run(dense, to, count);
-  } else {
-    const int64_t size = size_of(to.dtype);
-    (size == 1   ? move_elements<1>
-     : size == 2 ? move_elements<2>
-     : size == 4 ? move_elements<4>
-                 : move_elements<8>)(from, to, count);
-  }
+  const bool gathers = from.stride != 1, scatters = to.stride != 1;
+  if (from.dtype == to.dtype && (gathers || scatters)) return move_run(from, to, count);
+  alignas(kCacheLine) char buffers[2][kLongestRun * sizeof(double)];
+  const Run source = gathers ? Run{buffers[0], from.dtype, 1} : from;
+  const Run target = scatters ? Run{buffers[1], to.dtype, 1} : to;
+  if (gathers) move_run(from, source, count);
+  kernels().convert({source.data, source.dtype}, {target.data, target.dtype}, count);
+  if (scatters) move_run(target, to, count);
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ def test_setting_threads_leaves_openmp_alone(set_threads):
     assert threadpoolctl.threadpool_info() == before
 
 
-def test_only_large_calls_start_threads():
+def test_only_large_calls_start_threads_and_no_more_than_there_are_cores():
     printed = python("""
         import os, numpy as np, pynorm
         pynorm.set_num_threads(3)
@@ -112,7 +112,8 @@ def test_only_large_calls_start_threads():
             pynorm.layer_norm(np.ones((rows, 4096), "f4"))
             print(len(os.listdir("/proc/self/task")) - before)
     """)
-    assert printed.split() == ["0", "2" if OPENMP else "0"]
+    team = min(3, len(os.sched_getaffinity(0))) if OPENMP else 1
+    assert printed.split() == ["0", str(team - 1)]
 
 
 def test_calls_from_many_threads():
@@ -216,15 +217,16 @@ def test_every_kernel_runs_on_a_stack_of_64_kib():
         """
         import threading, pynorm
         from support.backends import Backend
-        from support.cases import DTYPES, every_kernel, run
+        from support.cases import DTYPES, every_form, every_kernel, run
         cases = [
             case.but(dtype=dtype, **changes).build()
-            for shape in [(70, 4, 3, 2), (3, 4, 40, 30)]
+            for shape in [(70, 4, 3, 2), (3, 4, 40, 30), (3, 128, 1, 1)]
             for case in every_kernel(shape)
             for dtype in DTYPES
             for changes in [{}, {"other_layout": "stepped", "parameter_dtype": "float64"}]
         ]
         cases += [case.but(values="pm_1e30").build() for case in every_kernel((70, 4, 3, 2))]
+        cases += [case.build() for case in every_form((3, 4, 40, 30))]
         def work():
             for isa in pynorm.info()["available_isas"]:
                 with Backend(isa).active() as backend:
