@@ -9,6 +9,9 @@ namespace pynorm::cpu {
 // How much of the last-level cache a call may count on.
 int64_t usable_cache_bytes();
 
+// Whether the hardware's own prefetchers hide that cache's latency.
+bool last_cache_is_near();
+
 // What a unit should read: enough to repay the calls of its kernels, if that leaves `least_units`.
 inline int64_t bytes_per_unit(int64_t bytes, int64_t least_units) {
   return std::clamp(bytes / least_units, 64 * kKiB, 256 * kKiB);
@@ -49,13 +52,13 @@ inline void set_gradients(Tile& tile, const Output& dx, const Output& other) {
 
 constexpr int64_t kLookahead = 4 * kKiB;
 
-// It does on long runs from the last-level cache, where our prefetches would only be in its way.
+// It does on long runs from a near cache, where our prefetches would only be in its way.
 inline bool hardware_keeps_up(const Tile& tile, const Operand& operand) {
   const int64_t row_bytes = tile.width * size_of(operand.dtype);
   const int64_t run_bytes = operand.row_stride == row_bytes ? tile.rows * row_bytes : row_bytes;
   const bool reads_in_order =
       !tile.across || (operand.row_stride == row_bytes && row_bytes <= kKiB);
-  return !tile.is_large && reads_in_order && run_bytes >= kLookahead;
+  return !tile.is_large && reads_in_order && run_bytes >= kLookahead && last_cache_is_near();
 }
 
 // How far ahead to prefetch an operand that comes in as its tile is walked.
