@@ -20,13 +20,21 @@ def restart_with_memory_kept() -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | _KEEP_MEMORY)
 
 
+def _let_threads_idle() -> None:
+    """Waits, for a second at most, until no thread pool spins on a core."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def medians(
     calls: Mapping[str, Callable[[], Any]],
     rounds: int,
-    pause: float = 0.04,
     before_turn: Callable[[str], Any] = lambda name: None,
 ) -> dict[str, float]:
-    """Seconds per call. The calls take turns, with a pause for the last one's threads to idle."""
+    """Seconds per call. The calls take turns, each once the last one's threads are idle."""
 
     def once(call: Callable[[], Any]) -> float:
         start = time.perf_counter()
@@ -36,7 +44,7 @@ def medians(
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(pause)
+            _let_threads_idle()
             before_turn(name)
             turn: list[float] = []
             deadline = time.perf_counter() + 0.02
