@@ -100,6 +100,7 @@ def efficientnet(size: Size) -> Built:
         drop_connect_rate=0.0,
     )
     model = transformers.EfficientNetModel(config)
+    model.pooler = nn.AdaptiveAvgPool2d(1)  # the same; Inductor takes seconds on a window of 1280
     for layer in model.modules():  # transformers draws weights that let the signal die
         if isinstance(layer, (nn.Conv2d, nn.BatchNorm2d)):
             layer.reset_parameters()
