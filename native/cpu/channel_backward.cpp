@@ -151,7 +151,7 @@ class Job : public ChannelJob {
 void solve(const ChannelBackward& problem, Workspace& workspace) {
   if (has_wide_groups(problem.shape)) return solve_in_slices(problem, workspace);
   const ChannelUnits units(problem, reduces(problem));
-  Work work{units.count, units.count, units.bytes, problem.exchange != nullptr};
+  Work work{units.count, units.count, units.effort, problem.exchange != nullptr};
   if (needs_partials(problem)) {
     work.blocks =
         std::clamp(GradientPartials::affordable_blocks(problem.shape.channels, true, units.bytes),

@@ -106,7 +106,7 @@ class Job : public ChannelJob {
 void solve(const ChannelForward& problem, Workspace& workspace) {
   if (has_wide_groups(problem.shape)) return solve_in_slices(problem, workspace);
   const ChannelUnits units(problem, !problem.frozen);
-  const Schedule schedule({units.count, units.count, units.bytes, problem.exchange != nullptr});
+  const Schedule schedule({units.count, units.count, units.effort, problem.exchange != nullptr});
   schedule.run(Job(problem, units, schedule, workspace), workspace);
 }
 

@@ -12,6 +12,8 @@ constexpr int64_t kNarrowRow = 64, kMostFolded = 64, kFoldedLanes = 32, kLeastFo
 
 constexpr int64_t kRunBytes = 4 * kKiB;     // the least of a unit that lies together in memory
 constexpr int64_t kGroupsInOnePass = 4096;  // of a unit with nothing to reduce
+constexpr int64_t kNearChannels = 2048;     // whose float64 statistics stay in a core's cache
+constexpr int64_t kCostOfExponential = 4;   // in plain norms of as many values
 
 // A tile is an eighth of its unit, within what repays a call and what stays in a core's cache.
 // Beyond kMostTiles they grow instead, which bounds the partial sums.
@@ -89,6 +91,7 @@ ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_
   int64_t most = std::max(kRunBytes, bytes_per_unit(bytes, kUnitsForAnyTeam) /
                                          std::max<int64_t>(shape_.outer, 1)) /
                  run;
+  most = std::min(most, kNearChannels / shape_.group_size());
   // With nothing to reduce it is wide, and threads share its parts in memory order. The operators
   // before and after do the same, so each thread finds its values in its own cache.
   if (!reduces && shape_.outer > 1) most = kGroupsInOnePass;
@@ -98,6 +101,9 @@ ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_
   most_groups = groups_.length;
   most_channels = most_groups * shape_.group_size();
   unit_bytes = most_groups * run * shape_.outer;
+  const Activation activation = problem.activation;
+  const bool is_cheap = activation == Activation::none || activation == Activation::relu;
+  effort = bytes * (is_cheap ? 1 : kCostOfExponential);
 }
 
 ChannelUnits::Unit ChannelUnits::operator[](int64_t unit) const {

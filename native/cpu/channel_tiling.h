@@ -17,7 +17,7 @@ class ChannelUnits {
   ChannelUnits(const ChannelProblem& problem, bool reduces);
   Unit operator[](int64_t unit) const;
 
-  int64_t count, most_groups, most_channels, unit_bytes, bytes;
+  int64_t count, most_groups, most_channels, unit_bytes, bytes, effort;
 
  private:
   ChannelShape shape_;
