@@ -53,7 +53,7 @@ PYNORM_STAGE V silu_slope(V z, V sigmoid) {
 // The switch has no default, so that the compiler reports an activation that it lacks.
 template <class Math, class V>
 PYNORM_STAGE Activated<V> activate(Activation activation, V z, V dy,
-                                    typename Math::Real relu_threshold) {
+                                   typename Math::Real relu_threshold) {
   using Real = typename Math::Real;
   switch (activation) {
     case Activation::none:
