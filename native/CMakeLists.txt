@@ -3,10 +3,8 @@ if(PYNORM_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wframe-larger-than=16384>")
 endif()
 
-add_library(pynorm STATIC
-  core/canonical_channel.cpp core/canonical_feature.cpp core/canonical_group.cpp
-  core/checks.cpp core/layout.cpp core/operands.cpp core/overlap.cpp core/parameter_layout.cpp
-  core/pynorm.cpp core/shapes.cpp core/staging.cpp)
+file(GLOB core CONFIGURE_DEPENDS core/*.cpp)
+add_library(pynorm STATIC ${core})
 add_library(pynorm::pynorm ALIAS pynorm)
 target_compile_features(pynorm PUBLIC cxx_std_17)
 target_include_directories(pynorm

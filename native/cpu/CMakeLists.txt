@@ -1,7 +1,5 @@
-target_sources(pynorm PRIVATE
-  backend.cpp caching.cpp channel_backward.cpp channel_forward.cpp channel_tiling.cpp copy.cpp
-  feature_backward.cpp feature_forward.cpp isa.cpp lane_job.cpp lane_problem.cpp middle_sum.cpp
-  parameters.cpp quota.cpp thread_pool.cpp threads.cpp tile.cpp wide_groups.cpp)
+file(GLOB drivers CONFIGURE_DEPENDS channel/*.cpp feature/*.cpp lanes/*.cpp runtime/*.cpp)
+target_sources(pynorm PRIVATE ${drivers})
 
 find_package(Threads REQUIRED)
 target_link_libraries(pynorm PRIVATE Threads::Threads)

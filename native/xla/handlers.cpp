@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "backend.h"
-#include "cpu/huge_pages.h"
+#include "cpu/runtime/huge_pages.h"
 #include "runtime.h"
 #include "shapes.h"
 #include "tracing.h"

@@ -4,7 +4,7 @@
 #include <new>
 #include <vector>
 
-#include "cpu/thread_pool.h"
+#include "cpu/runtime/thread_pool.h"
 #include "ffi.h"
 #include "pynorm.h"
 

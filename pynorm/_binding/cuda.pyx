@@ -10,7 +10,7 @@ cdef extern from "bridge.h" namespace "pynorm::bridge":
     void translate()
 
 
-cdef extern from "cuda/cuda_backend.h" nogil:
+cdef extern from "cuda/runtime/cuda_backend.h" nogil:
     cppclass Backend "pynorm::Backend":
         pass
 
@@ -18,7 +18,7 @@ cdef extern from "cuda/cuda_backend.h" nogil:
     int cuda_device_count "pynorm::cuda::device_count"()
 
 
-cdef extern from "cuda/launch_table.h" namespace "pynorm::cuda":
+cdef extern from "cuda/runtime/launch_table.h" namespace "pynorm::cuda":
     cppclass LaunchChoice:
         const char* name
         vector[int] values

@@ -63,7 +63,7 @@ cdef extern from "cuda/nccl/nccl_communicator.h" namespace "pynorm::cuda::nccl" 
         NativeAlarm alarm()
 
 
-cdef extern from "cuda/device_guard.h" nogil:
+cdef extern from "cuda/runtime/device_guard.h" nogil:
     int native_current_device "pynorm::cuda::current_device"() except +translate
 
 

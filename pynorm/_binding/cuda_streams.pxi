@@ -3,7 +3,7 @@
 from libc.stdint cimport uintptr_t
 
 
-cdef extern from "cuda/streams.h" nogil:
+cdef extern from "cuda/runtime/streams.h" nogil:
     bint stream_is_capturing "pynorm::cuda::streams::is_capturing"(int, void*) except +translate
     void stream_order "pynorm::cuda::streams::order"(int, void*, void*) except +translate
     void stream_wait_for "pynorm::cuda::streams::wait_for"(int, void*) except +translate

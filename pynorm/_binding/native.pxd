@@ -11,7 +11,7 @@ cdef extern from "bridge.h" namespace "pynorm::bridge":
     void translate()
 
 
-cdef extern from "cpu/huge_pages.h" namespace "pynorm::cpu":
+cdef extern from "cpu/runtime/huge_pages.h" namespace "pynorm::cpu":
     void ask_for_huge_pages(void* data, size_t bytes)
 
 

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <map>
 
-#include "cpu/quota.h"
+#include "cpu/runtime/quota.h"
 
 namespace {
 

@@ -242,7 +242,7 @@ def test_cards_of_other_sizes_and_ages(case, device):
 @pytest.mark.emulated
 def test_the_widest_strips_fit_the_smallest_shared_memory():
     case = Case("layer_norm", (2048, 256), "float16", options={"axis": 0})
-    with EmulatedBackend(emulator.TURING).active() as backend, chosen("columns_abreast", 32):
+    with EmulatedBackend(emulator.TURING).active() as backend, chosen("teams_side_by_side", 32):
         verify(backend, *case.build())
 
 

@@ -61,7 +61,7 @@ def test_a_fault_fails_the_launch(kernel, right, wrong, message):
 
 @pytest.mark.parametrize("words", [31, 33])
 def test_waiting_for_the_wrong_number_of_words_fails_the_launch(words):
-    assert "doorbell" in attempt("reverse_in_cluster", words)[0]
+    assert "mbarrier" in attempt("reverse_in_cluster", words)[0]
 
 
 @pytest.mark.parametrize(("kernel", "value"), [("load_pack", 64), ("write_global", 100)])

@@ -17,7 +17,7 @@ add_custom_command(
   DEPENDS ${binding}
   VERBATIM)
 
-file(GLOB kernels CONFIGURE_DEPENDS ${root}/native/cuda/*.cu ${root}/native/cuda/nccl/*.cu *.cu)
+file(GLOB kernels CONFIGURE_DEPENDS ${root}/native/cuda/*/*.cu *.cu)
 set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fno-strict-aliasing;-Wno-unknown-pragmas")
 
@@ -25,7 +25,7 @@ Python_add_library(_cuda MODULE
   _cuda.cpp contexts.cpp fiber.cpp grid.cpp memory.cpp nccl_double.cpp runtime.cpp streams.cpp
   ${kernels})
 target_include_directories(_cuda
-  PRIVATE include ${root}/native ${root}/native/core ${root}/native/cuda ${root}/native/cuda/nccl
+  PRIVATE include ${root}/native ${root}/native/core ${root}/native/cuda/nccl
           ${root}/native/include ${root}/pynorm/_binding)
 target_include_directories(_cuda SYSTEM PRIVATE ${TOOLKIT_HEADERS})
 # Symbols stay visible, so that the log can name a kernel.

@@ -1,8 +1,8 @@
 // Small kernels with a fault that can be switched on, to show that the emulator catches each kind.
 #include <string_view>
 
-#include "pack.cuh"
-#include "queue.h"
+#include "cuda/device/pack.cuh"
+#include "cuda/runtime/queue.h"
 
 using namespace pynorm::cuda;
 
@@ -16,12 +16,12 @@ __global__ void reverse_in_block(float* data, bool skip_barrier) {
 
 // Reverses 64 values between two blocks, which wait for so many words.
 __global__ void reverse_in_cluster(float* data, int words) {
-  auto* const doorbell = reinterpret_cast<Doorbell*>(shared_memory());
-  auto* const places = reinterpret_cast<uint32_t*>(doorbell + 2);
-  install_doorbells(doorbell, doorbell + 1);
+  auto* const mbarrier = reinterpret_cast<Mbarrier*>(shared_memory());
+  auto* const places = reinterpret_cast<uint32_t*>(mbarrier + 2);
+  init_mbarriers(mbarrier, mbarrier + 1);
   float& mine = data[32 * blockIdx.x + threadIdx.x];
-  send_word(bits_as<uint32_t>(mine), 1 - blockIdx.x, places + 31 - threadIdx.x, doorbell);
-  if (words) wait_for_words(doorbell, words, 0);
+  send_word(bits_as<uint32_t>(mine), 1 - blockIdx.x, places + 31 - threadIdx.x, mbarrier);
+  if (words) wait_for_words(mbarrier, words, 0);
   mine = bits_as<float>(places[threadIdx.x]);
 }
 

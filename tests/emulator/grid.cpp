@@ -95,7 +95,7 @@ class Scheduler {
 
   Thread& thread() { return *current_; }
 
-  std::map<const void*, size_t> words_sent;  // by doorbell, since it last rang
+  std::map<const void*, size_t> words_sent;  // by mbarrier, in its present phase
   uint64_t warp_values[warp_size];
   bool block_vote;
 
@@ -254,21 +254,21 @@ void wait_for_copies(size_t groups_left_in_flight) {
 }
 
 // A word lands at once, which is the worst for a block that has yet to read the one before.
-void send_word(uint32_t word, unsigned block, uint32_t* place, const void* doorbell) {
+void send_word(uint32_t word, unsigned block, uint32_t* place, const void* mbarrier) {
   const auto there = [&](const void* here) {
     return scheduler.shared_of(block) + (static_cast<const char*>(here) - shared);
   };
   memcpy(there(place), &word, sizeof word);
-  ++scheduler.words_sent[there(doorbell)];
+  ++scheduler.words_sent[there(mbarrier)];
 }
 
 // Every block sends to every other before it waits, so this is where the cluster meets.
-void wait_for_words(const void* doorbell, size_t words, unsigned rings) {
+void wait_for_words(const void* mbarrier, size_t words, unsigned phase) {
   cluster_barrier();
   if (threadIdx.x != 0) return;
-  auto& rung = *static_cast<uint64_t*>(const_cast<void*>(doorbell));
-  if (std::exchange(scheduler.words_sent[doorbell], 0) != words || rung++ != rings) {
-    scheduler.fail({cudaErrorLaunchFailure, "a doorbell would ring at the wrong time, or never"});
+  auto& completed = *static_cast<uint64_t*>(const_cast<void*>(mbarrier));
+  if (std::exchange(scheduler.words_sent[mbarrier], 0) != words || completed++ != phase) {
+    scheduler.fail({cudaErrorLaunchFailure, "an mbarrier would complete at the wrong time, or never"});
   }
 }
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cpu/simd/formats.h"
-#include "cpu/tile.h"
+#include "cpu/runtime/tile.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 

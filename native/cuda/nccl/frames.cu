@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "frames.h"
-#include "intrinsics.cuh"
-#include "queue.h"
-#include "streams.h"
+#include "cuda/device/intrinsics.cuh"
+#include "cuda/runtime/queue.h"
+#include "cuda/runtime/streams.h"
 
 namespace pynorm::cuda {
 

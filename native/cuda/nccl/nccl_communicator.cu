@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "nccl_communicator.h"
-#include "queue.h"
-#include "streams.h"
+#include "cuda/runtime/queue.h"
+#include "cuda/runtime/streams.h"
 
 namespace pynorm::cuda::nccl {
 namespace {

@@ -36,8 +36,8 @@ void cluster_barrier();
 
 void start_copy(void* shared, const void* global);
 void wait_for_copies(size_t groups_left_in_flight);
-void send_word(uint32_t word, unsigned block, uint32_t* place, const void* doorbell);
-void wait_for_words(const void* doorbell, size_t words, unsigned rings);
+void send_word(uint32_t word, unsigned block, uint32_t* place, const void* mbarrier);
+void wait_for_words(const void* mbarrier, size_t words, unsigned phase);
 void wait_for_previous_kernel();
 
 cudaError_t launch(const cudaLaunchConfig_t&, const void* kernel, size_t parameter_bytes,
@@ -101,7 +101,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                           (sizeof(Parameters) + ... + 0), [&] { kernel(arguments...); });
 }
 
-// What native/cuda/intrinsics.cuh defines for nvcc alone.
+// What native/cuda/device/intrinsics.cuh defines for nvcc alone.
 namespace pynorm::cuda {
 
 inline char* shared_memory() { return emulator::shared; }
@@ -124,9 +124,9 @@ void wait_for_copies() {
   emulator::wait_for_copies(GroupsLeftInFlight);
 }
 
-using Doorbell = uint64_t;
-inline void install_doorbells(Doorbell* first, Doorbell* second) {
-  if (threadIdx.x == 0) *first = *second = 0;  // how often each has rung
+using Mbarrier = uint64_t;
+inline void init_mbarriers(Mbarrier* first, Mbarrier* second) {
+  if (threadIdx.x == 0) *first = *second = 0;  // their completed phases
   emulator::cluster_barrier();
 }
 

@@ -1,0 +1,64 @@
+// Cuts a channel norm into units of whole groups, and each unit into tiles.
+#pragma once
+
+#include "cpu/runtime/partial_sums.h"
+#include "cpu/runtime/split.h"
+
+namespace pynorm::cpu {
+
+class ChannelUnits {
+ public:
+  struct Unit {
+    Span groups, channels;  // counted through all samples
+    int64_t offset;         // of its first element
+  };
+
+  // Without `reduces` there is one pass, and nothing to keep in cache for a second.
+  ChannelUnits(const ChannelProblem& problem, bool reduces);
+  Unit operator[](int64_t unit) const;
+
+  int64_t count, most_groups, most_channels, unit_bytes, bytes, effort;
+
+ private:
+  ChannelShape shape_;
+  Split groups_;
+};
+
+// One unit as outer x channels x inner values, in tiles. Each tile is one part of the schedule. The
+// tiles that differ only in their channels make up a segment, which has one set of partial sums.
+class TileGrid {
+ public:
+  // Sums are the same whenever `least_parts` is.
+  TileGrid(int64_t outer, int64_t channels, int64_t inner, int64_t outer_stride, DType dtype,
+           int64_t least_parts = 1);
+
+  int64_t parts() const { return segments_ * channels_.pieces; }
+  int64_t sums_size() const { return std::max<int64_t>(segments_, 1) * 2 * channels_.total; }
+
+  // Runs an operation on one tile of a unit that has `channels`. The operands and statistics of
+  // `tile` are those of the whole unit. A reduction puts its results in `sums`. With `from_memory`,
+  // the prefetch distances are replaced by ones within the tile.
+  void run_tile(Operation operation, Tile tile, int64_t part, int64_t channels, bool from_memory,
+                double* sums = nullptr) const;
+
+  // Merges the segments into the first.
+  PartialSums merged(Operation operation, double* sums, int64_t channels) const;
+
+ private:
+  Span outer_span(int64_t segment) const;
+  Span inner_span(int64_t segment) const;
+  PartialSums segment_sums(double* sums, int64_t segment) const;
+
+  bool across_;
+  int64_t outer_, outer_stride_, segments_;
+  Split outers_, channels_, inners_;
+};
+
+// A channel norm's weight or bias for each of `channels`, which are counted through all samples.
+void read_channels(Parameter parameter, int64_t sharing, double if_absent,
+                   const ChannelShape& shape, Span channels, double* to);
+
+// Repeats each of `count` values `times` times.
+void repeat_each(const double* from, int64_t count, int64_t times, double* to);
+
+}  // namespace pynorm::cpu

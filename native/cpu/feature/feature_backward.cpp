@@ -1,0 +1,202 @@
+// Layer, RMS and L2 norm, backward.
+#include "cpu/runtime/drivers.h"
+#include "feature_tiling.h"
+#include "cpu/runtime/schedule.h"
+
+namespace pynorm::cpu {
+namespace {
+
+bool wants_parameters(const FeatureBackward& p) { return p.dweight.data || p.dbias.data; }
+
+bool wants_inputs(const FeatureBackward& p) { return p.dx.data || p.dgate.data; }
+bool sums_dbias(const FeatureBackward& p) { return p.scaling.centred || p.dbias.data; }
+int64_t set_count(const FeatureBackward& p) { return p.parameters_per_outer ? p.shape.outer : 1; }
+
+// Whether the pass that writes dx also sums the parameters' gradients, which saves them a pass of
+// their own. Narrow rows are faster in that pass, whose sums stay in registers.
+bool sums_with_dx(const FeatureBackward& p) {
+  return wants_parameters(p) && wants_inputs(p) && p.shape.rows && p.shape.reduced >= 64;
+}
+
+// A slot holds a unit's gain, then its two sums for each segment; the first become mean_g and
+// mean_gx.
+//
+// Where a set of parameters has too few rows to afford partial sums as long as a row, one thread
+// takes each segment down all of them, so its sums are whole and go straight to dweight and dbias.
+class Job : public OptionalSteps {
+ public:
+  Job(const FeatureBackward& problem, const FeatureTiling& tiling, const Work& work,
+      const Schedule& schedule, Workspace& workspace)
+      : p_(problem),
+        tiling_(tiling),
+        applied_(tiling.at_least(schedule.least_apply_parts())),
+        weight_(p_.weight, p_.weight_offset, 1, p_.shape, p_.x.dtype, schedule.threads, workspace),
+        blocks_per_set_(work.blocks / set_count(p_)),
+        by_segment_(work.whole_blocks),
+        partials_(by_segment_ ? schedule.threads : wants_parameters(p_) * work.blocks,
+                  by_segment_ ? applied_.length : p_.shape.reduced, sums_dbias(p_), workspace),
+        columns_(p_.shape, schedule.threads, workspace),
+        caching_((p_.gate.data ? 5 : 3) * tiling.bytes, 2 * tiling.unit_bytes, schedule.by_unit) {
+    if (sums_with_dx(p_) && p_.x.dtype != DType::float64) {
+      recent_by_thread_ = schedule.by_unit || by_segment_;
+      recent_stride_ = ceil_div(by_segment_ ? applied_.length : p_.shape.reduced, 16) * 16;
+      recent_ = workspace.take<float>((recent_by_thread_ ? schedule.threads : work.blocks) * 2 *
+                                      recent_stride_);
+    }
+    reduce_parts = wants_inputs(p_) ? tiling.segments.pieces : 0;
+    apply_parts = applied_.pieces;
+    slot_size = tiling.slot_size(reduce_parts);
+  }
+
+  void reduce(const Task& task, int64_t part) const {
+    const auto unit = tiling_.unit(task.unit);
+    const Span segment = tiling_.segments[part];
+    Tile tile = tile_of(task, unit, segment);
+    if (!caching_.prefetches_units) look_ahead_in_inputs(tile);
+    tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
+    const PartialSums sums = tiling_.sums_in(task.slot, part);
+    tile.first = sums.first;
+    tile.second = sums.second;
+    columns_.run(kGradientSums, tile, task.thread);
+  }
+
+  void merge(const Task& task) const {
+    if (!wants_inputs(p_)) return;
+    const auto unit = tiling_.unit(task.unit);
+    PartialSums total = tiling_.sums_in(task.slot, 0);
+    for (int64_t part = 1; part < reduce_parts; ++part) {
+      absorb(kGradientSums, total, tiling_.sums_in(task.slot, part), unit.statistics());
+    }
+    const Scaling scaling = p_.scaling;
+    const double* rstd = p_.rstd + unit.first_statistic;
+    for (int64_t i = 0; i < unit.statistics(); ++i) {
+      task.slot[i] = scaling.dx_gain(rstd[i]);
+      total.first[i] = scaling.mean_g(total.first[i]);
+      total.second[i] = scaling.mean_gx(total.second[i], rstd[i]);
+    }
+  }
+
+  void apply(const Task& task, int64_t part) const {
+    const auto unit = tiling_.unit(task.unit);
+    const Span segment = applied_[part];
+    Tile tile = tile_of(task, unit, segment);
+    if (!caching_.holds_unit || !wants_inputs(p_)) look_ahead_in_inputs(tile);
+    if (wants_parameters(p_)) open_parameter_sums(task, segment, tile);
+    if (wants_parameters(p_) && !sums_with_dx(p_)) {  // first: dx may overwrite dy
+      columns_.run(kParameterSums, tile, task.thread);
+      tile.dweight = tile.dbias = nullptr;
+    }
+    if (wants_inputs(p_)) write_dx(task, unit, segment, tile);
+    if (recent_) empty_recent_sums(task, tile);
+    if (by_segment_ && task.is_last) write_parameters(task.thread, task.block, segment);
+  }
+
+  void finish() const {
+    if (by_segment_ || !wants_parameters(p_)) return;
+    partials_.total(set_count(p_), [&](int64_t block, Span span) {
+      write_parameters(block, block / blocks_per_set_, span, span.begin);
+    });
+  }
+
+  int64_t reduce_parts, apply_parts, slot_size;
+
+ private:
+  Tile tile_of(const Task& task, const FeatureTiling::Unit& unit, Span segment) const {
+    static_assert(kMaxStatistics <= kMaxSegment);
+    Tile tile = tiling_.tile(unit, segment, task.memory, caching_, p_.dbias.data);
+    tile.x = tiling_.operand(p_.x, unit, segment);
+    tile.dy = tiling_.operand(p_.dy, unit, segment);
+    auto all = [](int value) {
+      return static_cast<const double*>(constant(value, DType::float64).data);
+    };
+    tile.mean = p_.mean ? p_.mean + unit.first_statistic : all(0);
+    tile.rstd = p_.from_output ? all(1) : p_.rstd + unit.first_statistic;
+    return tile;
+  }
+
+  void write_dx(const Task& task, const FeatureTiling::Unit& unit, Span segment, Tile& tile) const {
+    if (caching_.prefetches_units) {
+      tile.x.ahead = tiling_.to_next(p_.x, unit);
+      tile.dy.ahead = tiling_.to_next(p_.dy, unit);
+      tile.side.ahead = tiling_.to_next(p_.gate, unit);
+    }
+    tile.addend = tiling_.operand(p_.dtotal, unit, segment);
+    tile.addend.ahead = lookahead(tile, tile.addend);
+    const FeatureOperand& other = p_.gate.data ? p_.dgate : p_.dx_copy;
+    set_gradients(
+        tile, output(tile, tiling_.operand(p_.dx, unit, segment), caching_, p_.accumulate_dx),
+        output(tile, tiling_.operand(other, unit, segment), caching_, p_.accumulate_dgate));
+    tile.out.ahead = write_lookahead(tile);
+    tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
+    const PartialSums merged = tiling_.sums_in(task.slot, 0);
+    tile.gain = task.slot;
+    tile.mean_g = merged.first;
+    tile.mean_gx = merged.second;
+    columns_.run(kInputGradient, tile, task.thread);
+  }
+
+  void open_parameter_sums(const Task& task, Span segment, Tile& tile) const {
+    const int64_t block = by_segment_ ? task.thread : task.block;
+    const int64_t offset = by_segment_ ? 0 : segment.begin;
+    if (task.is_first) partials_.clear(block, {offset, segment.count});
+    tile.dweight = partials_.dweight(block) + offset;
+    if (sums_dbias(p_)) tile.dbias = partials_.dbias(block) + offset;
+    if (!recent_) return;
+    tile.recent_dweight =
+        recent_ + (recent_by_thread_ ? task.thread : task.block) * 2 * recent_stride_ + offset;
+    tile.recent_dbias = tile.recent_dweight + recent_stride_;
+    if (!task.is_first) return;
+    std::fill_n(tile.recent_dweight, segment.count, 0.0f);
+    if (sums_dbias(p_)) std::fill_n(tile.recent_dbias, segment.count, 0.0f);
+  }
+
+  // At the same rows whatever the threads, since that decides how the sums are rounded.
+  void empty_recent_sums(const Task& task, const Tile& tile) const {
+    const int64_t units = std::max<int64_t>(kMostRecentRows / tiling_.inners.length, 1);
+    if (!task.is_last && (task.unit + 1) % units != 0) return;
+    kernels().empty_into(tile.recent_dweight, tile.dweight, tile.width);
+    if (tile.dbias) kernels().empty_into(tile.recent_dbias, tile.dbias, tile.width);
+  }
+
+  // The sums of `span` start at `offset` in their block.
+  void write_parameters(int64_t block, int64_t set, Span span, int64_t offset = 0) const {
+    span.begin += set * p_.shape.reduced;
+    write_gradient(partials_.dweight(block) + offset, span, p_.dweight);
+    if (p_.dbias.data) write_gradient(partials_.dbias(block) + offset, span, p_.dbias);
+  }
+
+  const FeatureBackward& p_;
+  const FeatureTiling& tiling_;
+  Split applied_;
+  FeatureParameter weight_;
+  int64_t blocks_per_set_;
+  bool by_segment_;
+  GradientPartials partials_;
+  NarrowColumns columns_;
+  Caching caching_;
+  // Float32 sums of the latest rows. A thread that takes a block from end to end reuses its own.
+  float* recent_ = nullptr;
+  int64_t recent_stride_ = 0;
+  bool recent_by_thread_ = false;
+};
+
+}  // namespace
+
+void solve(const FeatureBackward& problem, Workspace& workspace) {
+  const FeatureTiling tiling(problem, problem.x.dtype, kUnitsForAnyTeam);
+  Work work{tiling.units, tiling.units, tiling.effort};
+  if (wants_parameters(problem)) {
+    const int64_t sets = set_count(problem);
+    const int64_t affordable = GradientPartials::affordable_blocks(
+        sets * problem.shape.reduced, sums_dbias(problem), tiling.bytes);
+    work.whole_blocks = affordable == 0;
+    work.all_at_once = work.whole_blocks && tiling.segments.pieces > 1;
+    work.blocks = sets * std::clamp(affordable, int64_t{1}, tiling.units / sets);
+  }
+  const Schedule schedule(work);
+  const Job job(problem, tiling, work, schedule, workspace);
+  schedule.run(job, workspace);
+  job.finish();
+}
+
+}  // namespace pynorm::cpu
