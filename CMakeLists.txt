@@ -53,7 +53,7 @@ endif()
 
 if(PYNORM_PYTHON)
   pynorm_add_module(_core pynorm/_binding/core.pyx pynorm Python::NumPy)
-  target_sources(_core PRIVATE native/xla/handlers.cpp native/xla/tracing.cpp)
+  target_sources(_core PRIVATE native/xla/handlers.cpp native/xla/options.cpp)
   target_compile_definitions(_core PRIVATE PYNORM_VERSION="${PROJECT_VERSION}")
   if(PYNORM_HAS_CUDA)
     pynorm_add_module(_cuda pynorm/_binding/cuda.pyx pynorm::cuda)

@@ -15,6 +15,7 @@ function(pynorm_add_module name pyx)
   Python_add_library(${name} MODULE WITH_SOABI ${generated})
   target_link_libraries(${name} PRIVATE ${ARGN})
   target_include_directories(${name} PRIVATE native native/core pynorm/_binding)
-  target_compile_definitions(${name} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
+  target_compile_definitions(${name} PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION
+                                             NPY_TARGET_VERSION=NPY_1_22_API_VERSION)
   install(TARGETS ${name} LIBRARY DESTINATION pynorm COMPONENT python)
 endfunction()

@@ -1,17 +1,20 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pynorm._binding._results import Accumulate, Array, Axis, DType, Needs, Outputs
+from pynorm._binding._results import Accumulate, Array, Axis, DType, Needs, OperandRow, Outputs
 
 VERSION: str
 CENTRED: frozenset[str]
+GROUPS: int
 XLA_MESSAGES_ROW: int
 
+_Description = tuple[str, tuple[int, ...]]  # a dtype and a shape
+
 class Norm:
+    op: str
+    training: bool
     returns_variance: bool
     def synchronize(self, link: object, ranks: int) -> None: ...
-    def gated(self, activation: str, gate_first: bool) -> Norm: ...
-    def quantized(self, dtype: DType, block: int | None) -> Norm: ...
     def forward(
         self,
         x: Array,
@@ -19,12 +22,7 @@ class Norm:
         return_stats: bool,
         weight: Array | None = None,
         bias: Array | None = None,
-        residual: Array | None = None,
-        running_mean: Array | None = None,
-        running_var: Array | None = None,
-        skip: Array | None = None,
-        gate: Array | None = None,
-        scale: Array | None = None,
+        **operands: Array | None,
     ) -> Any: ...
     def backward(
         self,
@@ -36,63 +34,65 @@ class Norm:
         accumulate: Accumulate,
         weight: Array | None = None,
         bias: Array | None = None,
-        dtotal: Array | None = None,
-        skip: Array | None = None,
-        gate: Array | None = None,
+        *,
         from_output: bool = False,
         copy_dtype: DType = None,
+        **operands: Array | None,
     ) -> Any: ...
 
-def layer(
-    axis: Axis, eps: float, weight_offset: float, dtype: DType, total_dtype: DType = None
-) -> Norm: ...
-def rms(
-    axis: Axis, eps: float, weight_offset: float, dtype: DType, total_dtype: DType = None
-) -> Norm: ...
-def l2(axis: Axis, eps: float, eps_mode: str, dtype: DType) -> Norm: ...
-def group(
-    num_groups: int,
-    channel_axis: int,
+def norm(
+    op: str,
     eps: float,
-    activation: str | None,
-    weight_offset: float = 0.0,
-    dtype: DType = None,
-) -> Norm: ...
-def instance(
-    channel_axis: int, eps: float, activation: str | None, weight_offset: float, dtype: DType
-) -> Norm: ...
-def batch(
-    training: bool,
-    channel_axis: int,
-    eps: float,
-    activation: str | None,
+    *,
+    axis: Axis = -1,
+    eps_mode: str = "add",
+    channel_axis: int = 1,
+    num_groups: int = 1,
+    training: bool = True,
     momentum: float = 0.1,
     unbiased: bool = True,
+    weight_offset: float = 0.0,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    gate_activation: str = "silu",
+    gate_first: bool = False,
     dtype: DType = None,
+    total_dtype: DType = None,
+    quantizes: bool = False,
+    block: int | None = None,
 ) -> Norm: ...
+def autograd_norm(options: Any) -> Norm: ...
 def autograd_forward(
-    options: Sequence[Any],
+    options: Any,
     x: Array,
     weight: Array | None,
     bias: Array | None,
-    other: Array | None,
-    running_mean: Array | None,
-    running_var: Array | None,
+    operands: dict[str, Any],
     return_stats: bool = True,
 ) -> Any: ...
 def autograd_backward(
-    options: Sequence[Any],
+    options: Any,
     dy: Array,
-    dtotal: Array | None,
     stats: Array,
     x: Array,
     weight: Array | None,
     bias: Array | None,
-    other: Array | None,
-    needs: Needs,
+    operands: dict[str, Any],
+    needs: Iterable[str],
     copy_dtype: Any,
-) -> tuple[Any, Any, Any, Any]: ...
-def statistics_axes(options: Sequence[Any], ndim: int) -> list[int | None]: ...
+) -> dict[str, Any]: ...
+def table(backward: bool) -> dict[str, OperandRow]: ...
+def axes_in_x(
+    norm: Norm, backward: bool, name: str, x_ndim: int, ndim: int
+) -> list[int | None]: ...
+def describe(
+    norm: Norm,
+    backward: bool,
+    inputs: Mapping[str, _Description],
+    results: Sequence[str],
+    is_synchronized: bool = False,
+) -> dict[str, _Description]: ...
+def spare_bytes() -> int: ...
 def all_gather(link: object, ranks: int, mine: Array) -> Array: ...
 def shape_of(name: str, array: Array) -> tuple[int, ...]: ...
 def shares_memory(a: Array, b: Array) -> bool: ...
@@ -103,14 +103,5 @@ def isa() -> str: ...
 def available_isas() -> list[str]: ...
 def set_isa(name: str) -> None: ...
 def xla_handler(backward: bool, cuda_backend: int = 0) -> object: ...
-def xla_table(backward: bool) -> list[tuple[str, str, str | None]]: ...
 def xla_options(norm: Norm, ndim: int) -> tuple[int, ...]: ...
-def xla_operator(options: Sequence[int]) -> tuple[str, bool]: ...
-def xla_axes(options: Sequence[int], ndim: int) -> tuple[list[int], list[int | None]]: ...
-def xla_trace(
-    options: Sequence[int],
-    backward: bool,
-    is_synchronized: bool,
-    inputs: Sequence[tuple[int, str, Sequence[int]]],
-    result_rows: Sequence[int],
-) -> list[tuple[str, tuple[int, ...]]]: ...
+def xla_norm(words: Sequence[int]) -> Norm: ...

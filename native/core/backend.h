@@ -1,6 +1,7 @@
 // The interface between the checked front of the library and a device's kernels.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "problem.h"
@@ -48,9 +49,10 @@ class Workspace {
   Workspace(const Backend& backend, const Context& context) : backend(backend), context(context) {}
   Workspace(const Workspace&) = delete;
   ~Workspace() {
-    for (void* block : blocks_) {
-      if (!block) continue;
-      context.allocator ? context.allocator->release(block) : backend.release(block, context);
+    for (const Block& block : blocks_) {
+      if (!block.data) continue;
+      context.allocator ? context.allocator->release(block.data)
+                        : backend.release(block.data, context);
     }
   }
 
@@ -58,18 +60,47 @@ class Workspace {
   T* take(int64_t count) {
     if (count == 0) return nullptr;
     if (count > INT64_MAX / int64_t{sizeof(T)}) throw std::bad_alloc();
-    const size_t bytes = count * sizeof(T);
-    void*& block = blocks_.emplace_back();
-    block =
-        context.allocator ? context.allocator->allocate(bytes) : backend.allocate(bytes, context);
-    return static_cast<T*>(block);
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
   }
+
+  // What is taken while one lives can be taken again after it.
+  class Scope {
+   public:
+    explicit Scope(Workspace& workspace) : workspace_(workspace), taken_(workspace.taken_) {}
+    ~Scope() { workspace_.taken_ = taken_; }
+
+   private:
+    Workspace& workspace_;
+    size_t taken_;
+  };
 
   const Backend& backend;
   const Context& context;
 
  private:
-  std::vector<void*> blocks_;
+  struct Block {
+    void* data;
+    size_t bytes;
+  };
+
+  // The smallest free block that will do, or else a new one.
+  void* take_bytes(size_t bytes) {
+    size_t best = blocks_.size();
+    for (size_t i = taken_; i < blocks_.size(); ++i) {
+      const bool is_better = best == blocks_.size() || blocks_[i].bytes < blocks_[best].bytes;
+      if (blocks_[i].bytes >= bytes && is_better) best = i;
+    }
+    if (best == blocks_.size()) {
+      Block& block = blocks_.emplace_back(Block{nullptr, bytes});
+      block.data =
+          context.allocator ? context.allocator->allocate(bytes) : backend.allocate(bytes, context);
+    }
+    std::swap(blocks_[best], blocks_[taken_]);
+    return blocks_[taken_++].data;
+  }
+
+  std::vector<Block> blocks_;  // those in use first
+  size_t taken_ = 0;
 };
 
 }  // namespace pynorm

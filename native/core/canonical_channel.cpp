@@ -15,7 +15,10 @@ class ChannelLayout {
     const Array& x = a.x;
     const int channel = channel_axis(norm, x);
     channels_ = AxisSet{1} << channel;
-    sets = set_axes(x, channels_, a.weight) | set_axes(x, channels_, a.bias);
+    if (a.weight.ndim > 1 || a.bias.ndim > 1) {
+      sets =
+          (varying_axes(x, channels_, a.weight) | varying_axes(x, channels_, a.bias)) & ~channels_;
+    }
     const bool per_sample = norm.op != Operator::batch;
     if (per_sample) order_ = order_.with_innermost(~AxisSet{1});
     shape = {per_sample ? x.shape[0] : 1, 1, x.shape[channel], 1, group_count(norm, x)};
@@ -49,7 +52,7 @@ class ChannelLayout {
   }
 
   ChannelShape shape;
-  AxisSet sets;  // the samples, if a parameter varies along them
+  AxisSet sets = 0;  // the samples, if a parameter varies along them
 
  private:
   bool is_usable(const Array& array) const { return array && is_dense(array, order_); }
@@ -60,23 +63,15 @@ class ChannelLayout {
   Order order_;
 };
 
-bool is_frozen(const Norm& norm) { return norm.op == Operator::batch && !norm.training; }
-
-Exchange* exchange_of(const Norm& norm) {
-  return norm.op == Operator::batch && norm.training ? norm.exchange : nullptr;
-}
-
 // A rank with no channels has only a count to send, but the others must learn that it has none.
-void exchange_nothing(const Norm& norm, Staging& staging, Workspace& workspace) {
-  Exchange* exchange = exchange_of(norm);
-  if (!exchange) return;
+void exchange_nothing(Exchange* exchange, Staging& staging, Workspace& workspace) {
   double* counts = workspace.take<double>(1 + exchange->size());
   staging.fill(counts, 1, 0);
   exchange->all_gather(counts, counts + 1, 1, workspace.context);
 }
 
 template <class Arrays>
-void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a,
+void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a, Stages stages,
               const ChannelLayout& layout) {
   const ChannelShape& shape = layout.shape;
   auto sharing = [&](const Array& parameter) {
@@ -84,38 +79,39 @@ void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a,
   };
   problem.shape = shape;
   problem.eps = norm.eps;
-  problem.activation = norm.activation;
-  problem.frozen = is_frozen(norm);
-  problem.exchange = exchange_of(norm);
+  problem.pipeline = pipeline_of(norm, a.x, stages | only_if(layout.sets, Stages::parameter_sets));
+  problem.exchange = has_any(stages, Stages::exchange) ? norm.exchange : nullptr;
   problem.skip = layout.input(a.skip);
   problem.weight = layout.parameters().read(a.weight);
   problem.bias = layout.parameters().read(a.bias);
-  problem.weight_offset = a.weight && has_weight_offset(norm.op) ? norm.weight_offset : 0;
-  problem.parameters_per_sample = layout.sets != 0;
+  problem.weight_offset = a.weight ? norm.weight_offset : 0;
   problem.channels_per_weight = sharing(a.weight);
   problem.channels_per_bias = sharing(a.bias);
 }
 
 }  // namespace
 
-void run_channel_norm(const Norm& norm, const Forward& a, Staging& staging, Workspace& workspace) {
+void run_channel_norm(const Norm& norm, const Forward& a, Stages stages, Staging& staging,
+                      Workspace& workspace) {
   const ChannelLayout layout(norm, a, a.y, staging);
+  const bool is_frozen = has_any(stages, Stages::frozen), meets = has_any(stages, Stages::exchange);
   ChannelForward problem;
   problem.mean = staging.write_statistic(a.mean, c_order(a.mean));
   problem.rstd = staging.write_statistic(a.rstd, c_order(a.rstd));
   problem.variance = staging.write_statistic(a.variance, c_order(a.variance));
-  const bool reports = is_frozen(norm) && (a.mean || a.rstd || a.variance);
-  if (layout.is_trivial(reports || exchange_of(norm))) {
+  const bool reports = is_frozen && (a.mean || a.rstd || a.variance);
+  if (layout.is_trivial(reports || meets)) {
     const int64_t count = layout.shape.samples * layout.shape.groups;
     staging.fill(problem.mean, count, 0);
     staging.fill(problem.rstd, count, variance_scaling(0, norm.eps).rstd(0));
     staging.fill(problem.variance, count, 0);
-    return exchange_nothing(norm, staging, workspace);
+    if (meets) exchange_nothing(norm.exchange, staging, workspace);
+    return;
   }
-  describe(problem, norm, a, layout);
+  describe(problem, norm, a, stages, layout);
   auto running = [&](const Array& array) -> Vector {
-    return problem.frozen ? staging.parameter(array, c_order(array))
-                          : staging.gradient(array, c_order(array), true);
+    return is_frozen ? staging.parameter(array, c_order(array))
+                     : staging.gradient(array, c_order(array), true);
   };
   problem.running_mean = running(a.running_mean);
   problem.running_var = running(a.running_var);
@@ -127,17 +123,19 @@ void run_channel_norm(const Norm& norm, const Forward& a, Staging& staging, Work
   workspace.backend.run(problem, workspace);
 }
 
-void run_channel_norm(const Norm& norm, const Backward& a, Staging& staging, Workspace& workspace) {
+void run_channel_norm(const Norm& norm, const Backward& a, Stages stages, Staging& staging,
+                      Workspace& workspace) {
   const ChannelLayout layout(norm, a, a.dx, staging);
-  if (layout.is_trivial(exchange_of(norm))) {
+  const bool meets = has_any(stages, Stages::exchange);
+  if (layout.is_trivial(meets)) {
     staging.clear(a.dweight, a.accumulate_dweight);
     staging.clear(a.dbias, a.accumulate_dbias);
-    return exchange_nothing(norm, staging, workspace);
+    if (meets) exchange_nothing(norm.exchange, staging, workspace);
+    return;
   }
-  if (!a.dx && !a.dweight && !a.dbias && !a.dskip && !exchange_of(norm)) return;
+  if (!a.dx && !a.dweight && !a.dbias && !a.dskip && !meets) return;
   ChannelBackward problem;
-  describe(problem, norm, a, layout);
-  problem.y_dtype = norm.dtype.value_or(a.x.dtype);
+  describe(problem, norm, a, stages, layout);
   problem.dweight = layout.parameters().gradient(a.dweight, a.accumulate_dweight);
   problem.dbias = layout.parameters().gradient(a.dbias, a.accumulate_dbias);
   problem.accumulate_dskip = a.dskip && a.accumulate_dskip;

@@ -14,7 +14,12 @@ class FeatureLayout {
   template <class Arrays>
   FeatureLayout(const Norm& norm, const Arrays& a, const Array& output, Staging& staging)
       : x_(a.x), axes_(reduced_axes(norm, x_)), staging_(staging) {
-    const AxisSet sets = set_axes(x_, axes_, a.weight) | set_axes(x_, axes_, a.bias);
+    AxisSet sets = 0;
+    if (std::max(a.weight.ndim, a.bias.ndim) > static_cast<int>(norm.axes.size())) {
+      const AxisSet varying = varying_axes(x_, axes_, a.weight) | varying_axes(x_, axes_, a.bias);
+      per_statistic_ = !(varying & axes_) && (long_axes(x_) & axes_);
+      if (!per_statistic_) sets = varying & ~axes_;
+    }
     const Order order = staging.order_for(output);
     auto skip = [&](int place, bool reduced) {
       while (place < order.size && contains(axes_, order.axes[place]) == reduced) ++place;
@@ -31,7 +36,7 @@ class FeatureLayout {
     shape = {element_count(x_, outer_), element_count(x_, inner_), element_count(x_, reduced_),
              rows};
     statistics = order_.restricted_to(~axes_);
-    has_sets = sets != 0;
+    has_sets_ = sets != 0;
   }
 
   int64_t statistic_count() const { return shape.outer * shape.inner; }
@@ -52,7 +57,28 @@ class FeatureLayout {
   }
 
   ParameterLayout parameters() const {
-    return {x_, axes_, has_sets ? outer_ : Order{}, reduced_, staging_};
+    if (per_statistic_) return {x_, axes_, {}, outer_.followed_by(inner_), staging_};
+    return {x_, axes_, has_sets_ ? outer_ : Order{}, reduced_, staging_};
+  }
+
+  Stages stages() const {
+    return only_if(has_sets_, Stages::parameter_sets) |
+           only_if(per_statistic_, Stages::parameters_per_statistic);
+  }
+
+  template <class Arrays>
+  int64_t scratch_bytes(const Arrays& a, bool with_dweight, bool with_dbias) const {
+    if (empty()) return 0;
+    int64_t bytes = parameters().scratch_bytes(a.weight, with_dweight) +
+                    parameters().scratch_bytes(a.bias, with_dbias);
+    if (!has_sets_ || is_usable(x_)) return bytes;
+    const Operands operands(a);
+    for (const OperandRow& row : operands) {
+      const Array& array = operands[row.array];
+      if (row.shape != ShapeRule::full || !array || is_usable(array)) continue;
+      bytes += element_count(array) * size_of(array.dtype);
+    }
+    return bytes;
   }
 
   float* scales(const Array& array) const {
@@ -63,15 +89,25 @@ class FeatureLayout {
 
   FeatureShape shape;
   Order statistics;
-  bool has_sets;
 
  private:
-  // Outer takes the axes along which the parameters vary, or as few as the spacing of rows allows.
+  // Outer takes as few axes as the spacing of rows allows, or those along which the parameters
+  // vary. If that would need x copied, it takes the axes outside those too, and the sets repeat.
   void split_rows(const Order& axes, AxisSet sets) {
+    auto merge = [&](const Order& outer, const Order& inner) {
+      return merged_stride(x_, outer) && merged_stride(x_, inner);
+    };
     int count = 0;
-    while (!merged_stride(x_, axes.slice(count, axes.size))) ++count;
-    outer_ = sets ? axes.among(sets) : axes.slice(0, count);
-    inner_ = sets ? axes.among(~sets) : axes.slice(count, axes.size);
+    while (!merged_stride(x_, axes.slice(count, axes.size)) ||
+           (sets && axes.slice(count, axes.size).among(sets).size > 0)) {
+      ++count;
+    }
+    outer_ = axes.slice(0, count), inner_ = axes.slice(count, axes.size);
+    if (!sets) return;
+    const Order varying = axes.among(sets), others = axes.among(~sets);
+    if (merge(varying, others) || inner_.size == 0 || !merge(outer_, inner_)) {
+      outer_ = varying, inner_ = others;
+    }
   }
 
   bool is_usable(const Array& array) const {
@@ -83,11 +119,13 @@ class FeatureLayout {
   AxisSet axes_;
   Staging& staging_;
   Order order_, outer_, inner_, reduced_;
+  bool has_sets_, per_statistic_ = false;
 };
 
 template <class Arrays>
-void describe(FeatureProblem& problem, const Norm& norm, const Arrays& a,
+void describe(FeatureProblem& problem, const Norm& norm, const Arrays& a, Stages stages,
               const FeatureLayout& layout) {
+  problem.pipeline = pipeline_of(norm, a.x, stages | layout.stages());
   problem.shape = layout.shape;
   problem.scaling = variance_scaling(static_cast<double>(layout.shape.reduced), norm.eps);
   problem.scaling.centred = is_centred(norm.op);
@@ -98,19 +136,16 @@ void describe(FeatureProblem& problem, const Norm& norm, const Arrays& a,
   if (layout.empty()) return;
   problem.weight = layout.parameters().read(a.weight);
   problem.weight_offset = a.weight ? norm.weight_offset : 0;
-  problem.parameters_per_outer = layout.has_sets;
-  problem.parameters_broadcast = std::max(a.weight.ndim, a.bias.ndim) > int(norm.axes.size());
   problem.gate = layout.input(a.gate);
-  problem.gate_activation = norm.gate_activation;
-  problem.gate_first = norm.gate_first;
 }
 
 }  // namespace
 
-void run_feature_norm(const Norm& norm, const Forward& a, Staging& staging, Workspace& workspace) {
+void run_feature_norm(const Norm& norm, const Forward& a, Stages stages, Staging& staging,
+                      Workspace& workspace) {
   const FeatureLayout layout(norm, a, a.y, staging);
   FeatureForward problem;
-  describe(problem, norm, a, layout);
+  describe(problem, norm, a, stages, layout);
   problem.quantization = {
       norm.block.value_or(layout.shape.reduced), layout.scales(a.scale),
       static_cast<const float*>(staging.read_as(DType::float32, a.fixed_scale, {}))};
@@ -132,7 +167,8 @@ void run_feature_norm(const Norm& norm, const Forward& a, Staging& staging, Work
   workspace.backend.run(problem, workspace);
 }
 
-void run_feature_norm(const Norm& norm, const Backward& a, Staging& staging, Workspace& workspace) {
+void run_feature_norm(const Norm& norm, const Backward& a, Stages stages, Staging& staging,
+                      Workspace& workspace) {
   if (!a.dx && !a.dweight && !a.dbias && !a.dgate) return;
   const FeatureLayout layout(norm, a, a.dx, staging);
   if (layout.empty()) {
@@ -141,12 +177,11 @@ void run_feature_norm(const Norm& norm, const Backward& a, Staging& staging, Wor
     return;
   }
   FeatureBackward problem;
-  describe(problem, norm, a, layout);
+  describe(problem, norm, a, stages, layout);
   problem.dweight = layout.parameters().gradient(a.dweight, a.accumulate_dweight);
   problem.dbias = layout.parameters().gradient(a.dbias, a.accumulate_dbias);
   problem.mean = staging.read_statistic(a.mean, layout.statistics);
   problem.rstd = staging.read_statistic(a.rstd, layout.statistics);
-  problem.from_output = a.from_output;
   problem.accumulate_dx = a.dx && a.accumulate_dx;
   const Array& dx = layout.output(a.dx, a.accumulate_dx);
   problem.dx = layout.operand(dx);
@@ -154,9 +189,20 @@ void run_feature_norm(const Norm& norm, const Backward& a, Staging& staging, Wor
   problem.accumulate_dgate = a.dgate && a.accumulate_dgate;
   problem.dgate = layout.operand(layout.output(a.dgate, a.accumulate_dgate));
   problem.x = layout.input(a.x);
-  if (a.dx) problem.dtotal = layout.input(a.dtotal);
+  if (has_any(stages, kActivations)) problem.bias = layout.parameters().read(a.bias);
+  problem.dtotal = layout.input(a.dtotal);
   problem.dy = layout.input(a.dy, a.accumulate_dx ? nullptr : &dx);
   workspace.backend.run(problem, workspace);
+}
+
+int64_t bytes_for_parameters(const Norm& norm, const Forward& a, Workspace& workspace) {
+  Staging staging(norm, Operands(a), a.outputs_are_blank, workspace);
+  return FeatureLayout(norm, a, a.y, staging).scratch_bytes(a, false, false);
+}
+
+int64_t bytes_for_parameters(const Norm& norm, const Backward& a, Workspace& workspace) {
+  Staging staging(norm, Operands(a), a.outputs_are_blank, workspace);
+  return FeatureLayout(norm, a, a.dx, staging).scratch_bytes(a, bool(a.dweight), bool(a.dbias));
 }
 
 }  // namespace pynorm

@@ -1,10 +1,11 @@
 #include "checks.h"
 
+#include <cfloat>
 #include <cmath>
+#include <iterator>
 
 #include "overlap.h"
 #include "shapes.h"
-#include "stages.h"
 
 namespace pynorm {
 namespace {
@@ -37,9 +38,10 @@ void check_shape(Named given, const Shape& shape, const char* whose) {
          ", the shape of ", whose);
 }
 
-// `plain` is the shape that needs no broadcast, and `free` the axes of x that it may vary along.
-void check_broadcast(Named given, const Array& x, const Shape& plain, AxisSet free) {
+// `plain` is the shape that needs no broadcast.
+void check_broadcast(const Norm& norm, const Array& x, Named given, const Shape& plain) {
   const Array& array = given.array;
+  const AxisSet free = free_parameter_axes(norm, x);
   for (int own = array.ndim - 1, axis = x.ndim - 1; own >= 0; --own, --axis) {
     if (axis < 0 || (array.shape[own] != 1 && array.shape[own] != x.shape[axis])) {
       refuse(given.name, " has shape ", Shape(array), ", but must have ", plain,
@@ -53,20 +55,13 @@ void check_broadcast(Named given, const Array& x, const Shape& plain, AxisSet fr
 }
 
 void check_parameter(const Norm& norm, const Array& x, Named given) {
-  if (!is_channel_norm(norm.op)) {
-    const Shape plain(x, reduced_axes(norm, x));
-    if (given.array.ndim > plain.ndim) return check_broadcast(given, x, plain, ~AxisSet{0});
-    return check_shape(given, plain, "x's normalized axes");
-  }
-  const int channels = channel_axis(norm, x);
-  const Shape per_channel{x.shape[channels]}, per_group{group_count(norm, x)};
-  if (given.array.ndim > 1) {
-    const AxisSet samples = norm.op != Operator::batch;
-    return check_broadcast(given, x, per_channel, samples | AxisSet{1} << channels);
-  }
-  if (per_channel.describes(given.array) || per_group.describes(given.array)) return;
-  if (norm.op != Operator::group) return check_shape(given, per_channel, "x's channel axis");
-  refuse(given.name, " has shape ", Shape(given.array), ", but must have ", per_channel,
+  const Shape plain(x, plain_parameter_axes(norm, x));
+  if (given.array.ndim > plain.ndim) return check_broadcast(norm, x, given, plain);
+  if (!is_channel_norm(norm.op)) return check_shape(given, plain, "x's normalized axes");
+  const Shape per_group{group_count(norm, x)};
+  if (plain.describes(given.array) || per_group.describes(given.array)) return;
+  if (norm.op != Operator::group) return check_shape(given, plain, "x's channel axis");
+  refuse(given.name, " has shape ", Shape(given.array), ", but must have ", plain,
          ", one per channel, or ", per_group, ", one per group");
 }
 
@@ -89,21 +84,21 @@ void check_is_float(Named given) {
 }
 
 Named named(const Operands& operands, Member array) {
-  return {operands.row(operands.index_of(array)).name, operands[array]};
+  return {operands.row(operands.index_of(array)).label, operands[array]};
 }
 
 void check_presence(const Norm& norm, const Operands& operands, const OperandRow& row) {
   const bool is_given(operands[row.array]);
   if (is_given == operands.takes(norm, row)) return;
   if (!is_given) {
-    if (row.is_required) refuse(row.name, " is required");
+    if (row.is_required) refuse(row.label, " is required");
     if (row.role == Role::running && !norm.training) {
-      refuse(row.name, " is required with training=False");
+      refuse(row.label, " is required with training=False");
     }
   } else if (row.source != kNoMember) {
-    refuse(row.name, " was given, but there is no ", named(operands, row.source).name);
+    refuse(row.label, " was given, but there is no ", named(operands, row.source).name);
   } else {
-    refuse(row.name, " was given, but this operator has none");
+    refuse(row.label, " was given, but this operator has none");
   }
 }
 
@@ -115,7 +110,7 @@ void check_operands(const Norm& norm, const Operands& operands) {
   const Shape statistics = shape_of_statistics(norm, x);
   if (is_quantized(norm)) check_quantization(norm, x);
   for (const OperandRow& row : operands) {
-    const Named given{row.name, operands[row.array]};
+    const Named given{row.label, operands[row.array]};
     if (given.array || row.is_required || row.role == Role::running)
       check_presence(norm, operands, row);
     if (!given.array || &given.array == &x) continue;
@@ -149,11 +144,11 @@ void check_operands(const Norm& norm, const Operands& operands) {
 void check_disjoint(const Outputs& outputs, const Operands& operands) {
   for (const OperandRow* const& a : outputs) {
     if (overlaps_itself(operands[a->array])) {
-      refuse(a->name, " is written, so its elements must not share memory as a broadcast's do");
+      refuse(a->label, " is written, so its elements must not share memory as a broadcast's do");
     }
     for (auto b = outputs.begin(); b != &a; ++b) {
       if (!overlap(operands[a->array], operands[(*b)->array])) continue;
-      refuse((*b)->name, " and ", a->name, " overlap; each output needs memory of its own");
+      refuse((*b)->label, " and ", a->label, " overlap; each output needs memory of its own");
     }
   }
 }
@@ -192,7 +187,8 @@ void check_enumerator(const char* name, Enum value) {
   if (!is_known(value)) refuse(name, " has the unknown value ", static_cast<int>(value));
 }
 
-void check_either_direction(const Norm& norm, const Operands& operands) {
+template <class Arrays>
+Stages check_either_direction(const Norm& norm, const Arrays& arrays) {
   check_enumerator("op", norm.op);
   check_enumerator("eps_mode", norm.eps_mode);
   check_enumerator("activation", norm.activation);
@@ -205,11 +201,18 @@ void check_either_direction(const Norm& norm, const Operands& operands) {
   if (!(std::isfinite(norm.eps) && norm.eps >= 0)) {
     refuse("eps must be finite and not negative, got ", norm.eps);
   }
-  if (has_weight_offset(norm.op) && !std::isfinite(norm.weight_offset)) {
+  if (!std::isfinite(norm.weight_offset)) {
     refuse("weight_offset must be finite, got ", norm.weight_offset);
   }
+  if (!(std::abs(norm.negative_slope) <= FLT_MAX)) {
+    refuse("negative_slope must be finite in float32, got ", norm.negative_slope);
+  }
+  const Operands operands(arrays);
+  const Stages stages = stages_of(norm, arrays);
+  check_stages(norm.op, stages);
   check_operands(norm, operands);
   check_disjoint(Outputs(norm, operands), operands);
+  return stages;
 }
 
 }  // namespace
@@ -228,16 +231,13 @@ void check_running_variance(double count, bool unbiased) {
          "use a larger batch or unbiased=False");
 }
 
-void check(const Norm& norm, const Forward& a) {
-  check_either_direction(norm, Operands(a));
-  if (a.gate && (a.bias || a.residual || is_quantized(norm))) {
-    refuse("gate cannot go with a bias, a residual or a quantized y");
-  }
+Stages check(const Norm& norm, const Forward& a) {
+  const Stages stages = check_either_direction(norm, a);
   if (is_quantized(norm) && bool(a.scale) == bool(a.fixed_scale)) {
     refuse("a quantized y needs either a scale to write or a fixed one");
   }
   if (a.fixed_scale && norm.block) refuse("block cannot go with a given scale, which serves all");
-  if (norm.op != Operator::batch) return;
+  if (norm.op != Operator::batch) return stages;
   if (!(norm.momentum >= 0 && norm.momentum <= 1)) {
     refuse("momentum must be in [0, 1], got ", norm.momentum);
   }
@@ -245,14 +245,13 @@ void check(const Norm& norm, const Forward& a) {
   if (norm.training && a.running_var && !norm.exchange && channels > 0) {
     check_running_variance(static_cast<double>(element_count(a.x) / channels), norm.unbiased);
   }
+  return stages;
 }
 
-void check(const Norm& norm, const Backward& a) {
-  check_either_direction(norm, Operands(a));
+Stages check(const Norm& norm, const Backward& a) {
+  const Stages stages = check_either_direction(norm, a);
   if (is_quantized(norm)) refuse("dtype ", name_of(*norm.dtype), " quantizes, and has no gradient");
-  if (a.gate && (a.bias || a.dtotal || a.dx_copy))
-    refuse("gate cannot go with a bias or a residual");
-  if (a.from_output && norm.op != Operator::l2) refuse("from_output is for the L2 norm alone");
+  return stages;
 }
 
 }  // namespace pynorm

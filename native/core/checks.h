@@ -13,16 +13,19 @@ AxisSet reduced_axes(const Norm& norm, const Array& x);
 int channel_axis(const Norm& norm, const Array& x);
 int64_t group_count(const Norm& norm, const Array& x);
 
-// For each axis of the statistics, the axis of x that has its length, or kGroups for num_groups.
-constexpr int kGroups = -1;
-std::vector<int> statistics_axes(const Norm& norm, int ndim);
+// For each axis of an operand with `ndim` of them, the axis of x whose length it has, or one of the
+// two values below. A parameter with more axes than its plain shape may also have a 1 on any. If
+// the operand cannot have `ndim` axes, the answer is that for its plain shape.
+constexpr int kGroups = -1, kNoAxis = -2;  // the length is num_groups; is 1
+std::vector<int> axes_in_x(const Norm& norm, const OperandRow& row, int x_ndim, int ndim);
 
 // Gives `result` the shape and dtype that a new array for this row should have, and dense strides.
 void describe_result(const Norm& norm, const Operands& operands, const OperandRow& row,
                      Array& result);
 
-void check(const Norm& norm, const Forward& arrays);
-void check(const Norm& norm, const Backward& arrays);
+// Returns the call's stages.
+Stages check(const Norm& norm, const Forward& arrays);
+Stages check(const Norm& norm, const Backward& arrays);
 
 // `count` is the number of values per channel over all ranks.
 void check_running_variance(double count, bool unbiased);

@@ -56,6 +56,12 @@ inline int64_t element_count(const Array& array, const Order& axes) {
   return count;
 }
 
+inline AxisSet long_axes(const Array& array) {
+  AxisSet axes = 0;
+  for (int axis = 0; axis < array.ndim; ++axis) axes |= AxisSet{array.shape[axis] != 1} << axis;
+  return axes;
+}
+
 // The one stride that steps through all of `axes`, if there is one.
 inline std::optional<int64_t> merged_stride(const Array& array, const Order& axes) {
   if (axes.size == 0) return 1;

@@ -11,55 +11,61 @@ constexpr auto full = ShapeRule::full, parameter = ShapeRule::parameter,
 constexpr auto input = Role::input, result = Role::result, running = Role::running;
 constexpr bool required = true, optional = false;
 
-constexpr OperatorSet every = ~0u, centred = kCentredNorms, channel = kChannelNorms,
-                      rms = set_of(Operator::rms), batch = set_of(Operator::batch),
-                      weighted = ~set_of(Operator::l2),
-                      adding = set_of(Operator::layer, Operator::rms);
+constexpr OperatorSet every = ~0u, centred = kCentredNorms, batch = set_of(Operator::batch);
+constexpr Stages none = Stages::none, weight = Stages::weight, bias = Stages::bias,
+                 add = Stages::add, skip = Stages::skip, gate = kGates, quantize = Stages::quantize,
+                 copy_dx = Stages::copy_dx;
 
 // clang-format off
 #define AT(member) offsetof(Forward, member)
+#define ARRAY(member) #member, AT(member), #member
+#define LABELLED(member, label) #member, AT(member), label
+#define OUT(member) LABELLED(member, "out (" #member ")")
 constexpr OperandRow kForward[] = {
-  // name          array             shape      role     operators           model  source
-  {"x",            AT(x),            full,      input,   every,    required},
-  {"weight",       AT(weight),       parameter, input,   weighted, optional},
-  {"bias",         AT(bias),         parameter, input,   weighted, optional},
-  {"residual",     AT(residual),     full,      input,   adding,   optional},
-  {"running_mean", AT(running_mean), statistic, running, batch,    optional},
-  {"running_var",  AT(running_var),  statistic, running, batch,    optional},
-  {"skip",         AT(skip),         full,      input,   channel,  optional},
-  {"gate",         AT(gate),         full,      input,   rms,      optional},
-  {"scale",        AT(fixed_scale),  one_scale, input,   adding,   optional},
-  {"out (y)",      AT(y),            full,      result,  every,    required, AT(x), AT(x),
-                   kNoMember, &Norm::dtype},
-  {"out (total)",  AT(total),        full,      result,  every,    required, AT(x), AT(residual),
-                   kNoMember, &Norm::total_dtype},
-  {"out (scale)",  AT(scale),        scales,    result,  adding,   optional},
-  {"stats.mean",   AT(mean),         statistic, result,  centred,  optional},
-  {"stats.rstd",   AT(rstd),         statistic, result,  every,    optional},
-  {"variance",     AT(variance),     statistic, result,  batch,    optional},
+  //                               shape      role     stages    operators          model  source
+  {ARRAY(x),                       full,      input,   none,     every,   required},
+  {ARRAY(weight),                  parameter, input,   weight,   every,   optional},
+  {ARRAY(bias),                    parameter, input,   bias,     every,   optional},
+  {ARRAY(residual),                full,      input,   add,      every,   optional},
+  {ARRAY(running_mean),            statistic, running, none,     batch,   optional},
+  {ARRAY(running_var),             statistic, running, none,     batch,   optional},
+  {ARRAY(skip),                    full,      input,   skip,     every,   optional},
+  {ARRAY(gate),                    full,      input,   gate,     every,   optional},
+  {LABELLED(fixed_scale, "scale"), one_scale, input,   quantize, every,   optional},
+  {OUT(y),                         full,      result,  none,     every,   required, AT(x), AT(x),
+                                   kNoMember, &Norm::dtype},
+  {OUT(total),                     full,      result,  none,     every,   required, AT(x), AT(residual),
+                                   kNoMember, &Norm::total_dtype},
+  {OUT(scale),                     scales,    result,  quantize, every,   optional},
+  {LABELLED(mean, "stats.mean"),   statistic, result,  none,     centred, optional},
+  {LABELLED(rstd, "stats.rstd"),   statistic, result,  none,     every,   optional},
+  {ARRAY(variance),                statistic, result,  none,     batch,   optional},
 };
 #undef AT
 
 #define AT(member) offsetof(Backward, member)
 #define GRADIENT_OF(member) AT(member), AT(member), AT(accumulate_d##member)
 constexpr OperandRow kBackward[] = {
-  {"x",             AT(x),       full,      input,  every,    required},
-  {"weight",        AT(weight),  parameter, input,  weighted, optional},
-  {"bias",          AT(bias),    parameter, input,  weighted, optional},
-  {"dtotal",        AT(dtotal),  full,      input,  adding,   optional},
-  {"skip",          AT(skip),    full,      input,  channel,  optional},
-  {"gate",          AT(gate),    full,      input,  rms,      optional},
-  {"dy",            AT(dy),      full,      input,  every,    required},
-  {"stats.mean",    AT(mean),    statistic, input,  centred,  required},
-  {"stats.rstd",    AT(rstd),    statistic, input,  every,    required},
-  {"out (dx)",      AT(dx),      full,      result, every,    optional, GRADIENT_OF(x)},
-  {"out (dweight)", AT(dweight), parameter, result, every,    optional, GRADIENT_OF(weight)},
-  {"out (dbias)",   AT(dbias),   parameter, result, every,    optional, GRADIENT_OF(bias)},
-  {"out (dskip)",   AT(dskip),   full,      result, every,    optional, GRADIENT_OF(skip)},
-  {"out (dgate)",   AT(dgate),   full,      result, every,    optional, GRADIENT_OF(gate)},
-  {"dx_copy",       AT(dx_copy), full,      result, adding,   optional, kNoMember, AT(dx)},
+  {ARRAY(x),                     full,      input,  none,    every,   required},
+  {ARRAY(weight),                parameter, input,  weight,  every,   optional},
+  {ARRAY(bias),                  parameter, input,  bias,    every,   optional},
+  {ARRAY(dtotal),                full,      input,  add,     every,   optional},
+  {ARRAY(skip),                  full,      input,  skip,    every,   optional},
+  {ARRAY(gate),                  full,      input,  gate,    every,   optional},
+  {ARRAY(dy),                    full,      input,  none,    every,   required},
+  {LABELLED(mean, "stats.mean"), statistic, input,  none,    centred, required},
+  {LABELLED(rstd, "stats.rstd"), statistic, input,  none,    every,   required},
+  {OUT(dx),                      full,      result, none,    every,   optional, GRADIENT_OF(x)},
+  {OUT(dweight),                 parameter, result, none,    every,   optional, GRADIENT_OF(weight)},
+  {OUT(dbias),                   parameter, result, none,    every,   optional, GRADIENT_OF(bias)},
+  {OUT(dskip),                   full,      result, none,    every,   optional, GRADIENT_OF(skip)},
+  {OUT(dgate),                   full,      result, none,    every,   optional, GRADIENT_OF(gate)},
+  {ARRAY(dx_copy),               full,      result, copy_dx, every,   optional, kNoMember, AT(dx)},
 };
 #undef GRADIENT_OF
+#undef OUT
+#undef LABELLED
+#undef ARRAY
 #undef AT
 // clang-format on
 

@@ -2,7 +2,7 @@
 // loop over it, so they know no array by name.
 #pragma once
 
-#include "formulas.h"
+#include "stage_set.h"
 
 namespace pynorm {
 
@@ -18,10 +18,6 @@ constexpr OperatorSet kCentredNorms = kChannelNorms | set_of(Operator::layer);
 
 constexpr bool is_channel_norm(Operator op) { return set_of(op) & kChannelNorms; }
 constexpr bool is_centred(Operator op) { return set_of(op) & kCentredNorms; }
-
-constexpr bool has_weight_offset(Operator op) {
-  return op != Operator::l2 && op != Operator::batch;
-}
 
 inline bool is_quantized(const Norm& norm) { return norm.dtype && is_8_bit(*norm.dtype); }
 
@@ -43,12 +39,19 @@ enum class Role {
 using Member = ptrdiff_t;
 constexpr Member kNoMember = -1;
 
+template <class T, class Arrays>
+T& member(Arrays& arrays, Member offset) {
+  return *reinterpret_cast<T*>(reinterpret_cast<char*>(&arrays) + offset);
+}
+
 struct OperandRow {
-  const char* name;  // in messages, and the binding's keyword
+  const char* name;  // the member's, which the binding and the kernels use too
   Member array;
+  const char* label;  // in messages
   ShapeRule shape;
   Role role;
-  OperatorSet operators;  // that take it
+  Stages stages;          // that it brings; stage_set.cpp says which operators take those
+  OperatorSet operators;  // that have such a statistic
   bool is_required;       // by those operators, where its source is given
   // Of a result:
   Member model = kNoMember;       // whose shape and dtype it has; without one, any dtype
@@ -57,8 +60,7 @@ struct OperandRow {
   std::optional<DType> Norm::* dtype = nullptr;  // the option that overrides the model's dtype
 };
 
-// The arrays of one call, by the rows of their table. x has the first. The optional inputs follow,
-// in the order of the binding's arguments, and the results come last.
+// The arrays of one call, by the rows of their table. x has the first.
 class Operands {
  public:
   static constexpr int kMostRows = 16;
@@ -85,6 +87,7 @@ class Operands {
   // Whether the call has a place for this array.
   bool takes(const Norm& norm, const OperandRow& row) const {
     if (row.shape >= ShapeRule::scales && !is_quantized(norm)) return false;
+    if (row.stages != Stages::none && !has_any(row.stages, stages_taken_by(norm.op))) return false;
     return (set_of(norm.op) & row.operators) && (row.source == kNoMember || (*this)[row.source]);
   }
 

@@ -5,9 +5,11 @@
 
 namespace pynorm {
 
-// `own` are the axes of x that a parameter has if it does not broadcast. This gives the others
-// along which one varies.
-AxisSet set_axes(const Array& x, AxisSet own, const Array& parameter);
+// `own` are the axes of x that an array has if it does not broadcast. This gives it all of x's,
+// with length 1 for those that it lacks.
+Array with_axes_of(const Array& x, AxisSet own, const Array& array);
+// The axes of x along which a parameter varies; none if it is not given.
+AxisSet varying_axes(const Array& x, AxisSet own, const Array& parameter);
 
 class ParameterLayout {
  public:
@@ -19,8 +21,13 @@ class ParameterLayout {
   Parameter read(const Array& parameter) const;
   // Where the kernels' sets hold a value several times, its gradients are summed after the call.
   ParameterGradient gradient(const Array& gradient, bool accumulate) const;
+  // The scratch memory that those two take for a parameter.
+  int64_t scratch_bytes(const Array& parameter, bool with_gradient) const;
 
  private:
+  // Stretches a view to the sets that the kernels take, and says whether they can as it lies.
+  bool repeat(Array& view, bool is_broadcast) const;
+
   const Array& x_;
   AxisSet own_;
   Order sets_, values_;

@@ -6,10 +6,15 @@
 // one. The arithmetic is float64 if what is normalized is, and otherwise float32 or wider.
 #pragma once
 
-#include "formulas.h"
-#include "pynorm.h"
+#include "stages.h"
 
 namespace pynorm {
+
+struct Problem {
+  PYNORM_INLINE bool has(Stages stages) const { return has_any(pipeline.stages, stages); }
+
+  Pipeline pipeline;
+};
 
 // A dense one-dimensional array.
 struct Vector {
@@ -42,21 +47,17 @@ struct FeatureOperand {
   int64_t outer_stride = 0, inner_stride = 0, reduced_stride = 0;  // in elements, of any sign
 };
 
-struct FeatureProblem {
+// With Stages::parameter_sets each outer has parameters, and both gradients, of its own. A weight
+// per sample makes outer the samples. One per head makes it the heads, which may lie within inner
+// in memory. One per token leaves inner = 1, and is as large as x. With
+// Stages::parameters_per_statistic they are dense (outer, inner) instead, as rstd is.
+struct FeatureProblem : Problem {
   FeatureShape shape;
   Scaling scaling;
   FeatureOperand x;
-  Parameter weight;
-  double weight_offset;  // zero where there is no weight
-  // Whether each outer has parameters, and both gradients, of its own. A weight per sample makes
-  // outer the samples. One per head makes it the heads, which lie within inner in memory. One per
-  // token leaves inner = 1, and is as large as x.
-  bool parameters_per_outer;
-  bool
-      parameters_broadcast;  // even if outer is 1, so that a row's kernel need not follow the batch
-  FeatureOperand gate;       // never with a mean, a bias, a residual or an 8-bit y
-  GateActivation gate_activation;
-  bool gate_first;
+  Parameter weight, bias;  // backward, only an activation gets the bias
+  double weight_offset;    // zero where there is no weight
+  FeatureOperand gate;     // never with a mean
 };
 
 // For an 8-bit y, which is always in rows. One of the pointers is given.
@@ -67,7 +68,6 @@ struct Quantization {
 };
 
 struct FeatureForward : FeatureProblem {
-  Parameter bias;
   FeatureOperand residual, total;  // both or neither; total is normalized as it is stored
   FeatureOperand y;
   Quantization quantization;
@@ -77,7 +77,6 @@ struct FeatureForward : FeatureProblem {
 struct FeatureBackward : FeatureProblem {
   FeatureOperand dy, dtotal;
   const double *mean, *rstd;  // mean is null unless scaling.centred
-  bool from_output;           // x is already normalized
   FeatureOperand dx, dgate;
   bool accumulate_dx, accumulate_dgate;
   FeatureOperand dx_copy;  // only with dx, and never with a gate; nothing accumulates in it
@@ -95,18 +94,24 @@ struct ChannelShape {
   PYNORM_INLINE int64_t values_per_group() const { return outer * group_size() * inner; }
 };
 
-struct ChannelProblem {
+// With Stages::parameter_sets each sample has parameters, and both gradients, of its own.
+// With Stages::uncentred_groups there is no mean, as in RMS norm.
+struct ChannelProblem : Problem {
+  PYNORM_INLINE Scaling scaling(double count) const {
+    Scaling scaling = variance_scaling(count, eps);
+    scaling.centred = !has(Stages::uncentred_groups);
+    return scaling;
+  }
+
   ChannelShape shape;
   double eps;
-  Activation activation;
-  bool frozen;  // batch norm on its running statistics
   // Batch norm across ranks, never frozen. Each rank sends 1 + 2 * channels values: its count per
-  // channel, then the means and the m2 (forward) or the sums of dy and of dy * x̂ (backward).
+  // channel, then the means and the m2 (forward) or the sums of g and of g * x̂ (backward). g holds
+  // the weight, in which ranks may differ.
   Exchange* exchange;
   Vector x, skip;
   Parameter weight, bias;
-  double weight_offset;        // zero where there is no weight
-  bool parameters_per_sample;  // and so are both gradients
+  double weight_offset;  // zero where there is no weight
   // Channels that share one value of each parameter and its gradient: 1 or the group size.
   int64_t channels_per_weight, channels_per_bias;
 };
@@ -125,7 +130,6 @@ struct ChannelForward : ChannelProblem {
 struct ChannelBackward : ChannelProblem {
   Vector dy;
   const double *mean, *rstd;
-  DType y_dtype;  // for relu_threshold()
   Vector dx, dskip;
   bool accumulate_dx, accumulate_dskip;
   ParameterGradient dweight, dbias;  // this rank's share

@@ -12,16 +12,11 @@ const Backend& backend_of(const Context& context) {
 
 template <class Arrays>
 void run(const Norm& norm, const Arrays& arrays, const Context& context) {
-  check(norm, arrays);
+  const Stages stages = check(norm, arrays);
   Workspace workspace(backend_of(context), context);
-  if (run_groups_as_rows(norm, arrays, workspace)) return;
-  Staging staging(norm, Operands(arrays), arrays.outputs_are_blank, workspace);
-  if (is_channel_norm(norm.op)) {
-    run_channel_norm(norm, arrays, staging, workspace);
-  } else {
-    run_feature_norm(norm, arrays, staging, workspace);
-  }
-  staging.finish();
+  if (run_in_other_family(norm, arrays, stages, workspace)) return;
+  if (run_in_pieces(norm, arrays, stages, workspace)) return;
+  run_whole(norm, arrays, stages, workspace);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ int checked_axis(const char* name, int64_t axis, const Array& x) {
   return static_cast<int>(axis < 0 ? axis + x.ndim : axis);
 }
 
-// Calls visit(axis) as statistics_axes() describes.
+// Calls visit(axis) as axes_in_x() describes.
 template <class Visit>
 void visit_statistics_axes(const Norm& norm, const Array& x, Visit visit) {
   if (is_channel_norm(norm.op)) {
@@ -28,6 +28,15 @@ void visit_statistics_axes(const Norm& norm, const Array& x, Visit visit) {
 }
 
 }  // namespace
+
+AxisSet plain_parameter_axes(const Norm& norm, const Array& x) {
+  return is_channel_norm(norm.op) ? AxisSet{1} << channel_axis(norm, x) : reduced_axes(norm, x);
+}
+
+AxisSet free_parameter_axes(const Norm& norm, const Array& x) {
+  if (!is_channel_norm(norm.op)) return ~AxisSet{0};
+  return plain_parameter_axes(norm, x) | AxisSet{norm.op != Operator::batch};
+}
 
 Shape shape_of_statistics(const Norm& norm, const Array& x) {
   Shape shape;
@@ -45,9 +54,6 @@ Shape shape_of_scales(const Norm& norm, const Array& x) {
 }
 
 void check_quantization(const Norm& norm, const Array& x) {
-  if (norm.op != Operator::layer && norm.op != Operator::rms) {
-    refuse("dtype ", name_of(*norm.dtype), " quantizes, which only layer and RMS norm do");
-  }
   if (const AxisSet axes = reduced_axes(norm, x); axes != AxisSet{1} << (x.ndim - 1)) {
     refuse("axis must be the last one alone where y is quantized");
   }
@@ -103,12 +109,24 @@ int64_t group_count(const Norm& norm, const Array& x) {
   return norm.num_groups;
 }
 
-std::vector<int> statistics_axes(const Norm& norm, int ndim) {
-  if (ndim > Array::max_dims) refuse("x has more than 64 axes");
+std::vector<int> axes_in_x(const Norm& norm, const OperandRow& row, int x_ndim, int ndim) {
+  if (x_ndim > Array::max_dims) refuse("x has more than 64 axes");
   Array x;
-  std::fill_n(x.shape, x.ndim = ndim, 1);
+  std::fill_n(x.shape, x.ndim = x_ndim, 1);
   std::vector<int> axes;
-  visit_statistics_axes(norm, x, [&](int axis) { axes.push_back(axis); });
+  if (row.shape == ShapeRule::one_scale) return std::vector<int>(ndim, kNoAxis);
+  if (row.shape == ShapeRule::statistic) {
+    visit_statistics_axes(norm, x, [&](int axis) { axes.push_back(axis); });
+    return axes;
+  }
+  const bool is_parameter = row.shape == ShapeRule::parameter;
+  const AxisSet plain = is_parameter ? plain_parameter_axes(norm, x) : ~AxisSet{0};
+  const bool broadcasts = is_parameter && ndim > __builtin_popcountll(plain) && ndim <= x_ndim;
+  const AxisSet allowed = broadcasts ? free_parameter_axes(norm, x) : plain;
+  for (int axis = broadcasts ? x_ndim - ndim : 0; axis < x_ndim; ++axis) {
+    if (contains(allowed, axis) || broadcasts)
+      axes.push_back(contains(allowed, axis) ? axis : kNoAxis);
+  }
   return axes;
 }
 

@@ -45,6 +45,10 @@ inline std::optional<DType> chosen_dtype(const Norm& norm, const OperandRow& row
   return row.dtype ? norm.*row.dtype : std::nullopt;
 }
 
+// The axes of x that a parameter has if it does not broadcast, and may vary along if it does.
+AxisSet plain_parameter_axes(const Norm& norm, const Array& x);
+AxisSet free_parameter_axes(const Norm& norm, const Array& x);
+
 Shape shape_of_statistics(const Norm& norm, const Array& x);
 Shape shape_of_scales(const Norm& norm, const Array& x);
 void check_quantization(const Norm& norm, const Array& x);

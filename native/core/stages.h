@@ -1,4 +1,4 @@
-// The pointwise stages around a norm and their derivatives, written once for every back end:
+// The pointwise stages around a norm and their adjoints, written once for every back end:
 //
 //   add → gate → statistics → affine → skip → activation or gate → quantize → store
 //
@@ -10,10 +10,10 @@
 //   normal_cdf(v)                   erfc(-v / sqrt(2)) / 2
 //   at_least(v, limit)              NaN stays NaN
 //   at_most(v, limit)               likewise
-//   zero_unless_above(v, limit, w)  v <= limit ? 0 : w
+//   unless_above(v, limit, a, b)    v <= limit ? a : b
 #pragma once
 
-#include "formulas.h"
+#include "stage_set.h"
 
 // On the CPU each instruction set has types of its own, so a stage need not be forced inline. It
 // must not be: GCC would reach it before the functions that it calls, fail to flatten those, and
@@ -26,10 +26,6 @@
 
 namespace pynorm {
 
-// In the order of the enumerators. Checks, messages and the Python binding take them from here.
-inline constexpr const char* kActivationNames[] = {"none", "relu", "silu", "gelu", "gelu_tanh"};
-inline constexpr const char* kGateActivationNames[] = {"silu", "sigmoid"};
-
 // ReLU passes a gradient where its stored result was positive, so not where the value before
 // rounding was at or below this. For bfloat16 it is a float32 subnormal.
 PYNORM_INLINE constexpr double relu_threshold(DType dtype) {
@@ -37,6 +33,43 @@ PYNORM_INLINE constexpr double relu_threshold(DType dtype) {
          : dtype == DType::bfloat16 ? 0x1p-134
          : dtype == DType::float32  ? 0x1p-150
                                     : 0;
+}
+
+// A call's stages, and the options of those that have some.
+struct Pipeline {
+  Stages stages = Stages::none;
+  Activation activation = Activation::none;
+  GateActivation gate_activation = GateActivation::silu;
+  DType y_dtype = DType::float32;
+  double negative_slope = 0;
+};
+
+inline Pipeline pipeline_of(const Norm& norm, const Array& x, Stages stages) {
+  return {stages, norm.activation, norm.gate_activation, norm.dtype.value_or(x.dtype),
+          norm.negative_slope};
+}
+
+// A residual or a skip. Each addend gets the sum's gradient as it is, and where the sum is also a
+// result, its two gradients are added in turn.
+template <class V>
+PYNORM_STAGE V add(V value, V addend) {
+  return value + addend;
+}
+
+template <class Math, class V, class Parameter>
+PYNORM_STAGE V affine(V standard, Parameter weight, Parameter bias) {
+  return Math::fma(standard, weight, bias);
+}
+
+template <class V, class Parameter>
+PYNORM_STAGE V affine(V standard, Parameter weight) {
+  return standard * weight;
+}
+
+// The gradient of x̂. Those of the parameters are sums, Σ dz * x̂ and Σ dz, and so are the kernels'.
+template <class V, class Parameter>
+PYNORM_STAGE V affine_adjoint(V dz, Parameter weight) {
+  return dz * weight;
 }
 
 // A function's value, and a gradient times its slope. What a kernel does not use is not computed.
@@ -53,13 +86,17 @@ PYNORM_STAGE V silu_slope(V z, V sigmoid) {
 // The switch has no default, so that the compiler reports an activation that it lacks.
 template <class Math, class V>
 PYNORM_STAGE Activated<V> activate(Activation activation, V z, V dy,
+                                   typename Math::Real negative_slope,
                                    typename Math::Real relu_threshold) {
   using Real = typename Math::Real;
   switch (activation) {
     case Activation::none:
       break;
     case Activation::relu:
-      return {Math::at_least(z, Real{0}), Math::zero_unless_above(z, relu_threshold, dy)};
+      return {Math::at_least(z, Real{0}), Math::unless_above(z, relu_threshold, V{}, dy)};
+    case Activation::leaky_relu:
+      return {Math::unless_above(z, Real{0}, z * negative_slope, z),
+              Math::unless_above(z, relu_threshold, dy * negative_slope, dy)};
     case Activation::silu: {
       const V sigmoid = Math::sigmoid(z);
       return {z * sigmoid, dy * silu_slope<Math>(z, sigmoid)};
@@ -78,11 +115,6 @@ PYNORM_STAGE Activated<V> activate(Activation activation, V z, V dy,
     }
   }
   return {z, dy};
-}
-
-template <class Math, class V>
-PYNORM_STAGE V activate(Activation activation, V z) {
-  return activate<Math>(activation, z, z, 0).value;
 }
 
 // The stage v * activation(gate). It is linear in v, so apply() also takes a gradient back to v.
@@ -105,6 +137,110 @@ PYNORM_STAGE Gate<V> open_gate(GateActivation activation, V gate) {
   }
   return {sigmoid, sigmoid * (typename Math::Real{1} - sigmoid)};
 }
+
+template <class V>
+struct GateGradients {
+  V dx, dgate;
+};
+
+// The way into a norm and out of it, for a kernel that is compiled with the stages `kHas`. Those
+// that a call has among them are branches. Operands come as functions, so that only a stage that
+// is taken reads its own.
+template <class Math, Stages kHas>
+class Pointwise {
+  using Real = typename Math::Real;
+
+ public:
+  static constexpr bool kGated = has_any(kHas, kGates), kActivated = has_any(kHas, kActivations);
+
+  PYNORM_STAGE explicit Pointwise(const Pipeline& pipeline)
+      : stages_(pipeline.stages),
+        activation_(pipeline.activation),
+        gate_activation_(pipeline.gate_activation),
+        negative_slope_(static_cast<Real>(pipeline.negative_slope)),
+        relu_threshold_(static_cast<Real>(relu_threshold(pipeline.y_dtype))) {}
+
+  PYNORM_STAGE bool has(Stages stages) const {
+    return has_any(kHas, stages) && has_any(stages_, stages);
+  }
+
+  PYNORM_STAGE Activation activation() const { return activation_; }
+  // For a caller that has branched on the activation already.
+  PYNORM_STAGE Pointwise with(Activation constant) const {
+    Pointwise known = *this;
+    known.activation_ = constant;
+    return known;
+  }
+
+  template <class V>
+  PYNORM_STAGE Gate<V> open(V gate) const {
+    return open_gate<Math>(gate_activation_, gate);
+  }
+
+  // What is normalized, from x or the total.
+  template <class V, class GateOf>
+  PYNORM_STAGE V prologue(V x, [[maybe_unused]] GateOf gate) const {
+    if constexpr (kGated) {
+      if (has(Stages::gate_x)) return gate().apply(x);
+    }
+    return x;
+  }
+
+  // y before it is rounded, from z = x̂ * weight + bias.
+  template <class V, class SkipOf, class GateOf>
+  PYNORM_STAGE V epilogue(V z, [[maybe_unused]] SkipOf skip, [[maybe_unused]] GateOf gate) const {
+    z = with_skip(z, skip);
+    if constexpr (kGated) {
+      if (has(Stages::gate_y)) return gate().apply(z);
+    }
+    if constexpr (kActivated) {
+      if (activation_ != Activation::none) return activated(z, z).value;
+    }
+    return z;
+  }
+
+  // From dy to the gradient of z, which is also dskip. z() must give the bits that it had forward.
+  template <class V, class ZOf, class SkipOf, class GateOf>
+  PYNORM_STAGE V epilogue_adjoint(V dy, [[maybe_unused]] ZOf z, [[maybe_unused]] SkipOf skip,
+                                  [[maybe_unused]] GateOf gate) const {
+    if constexpr (kGated) {
+      if (has(Stages::gate_y)) return gate().apply(dy);
+    }
+    if constexpr (kActivated) {
+      if (activation_ != Activation::none) return activated(with_skip<V>(z(), skip), dy).gradient;
+    }
+    return dy;
+  }
+
+  // The rest of the way back with a gate on either side, from the gradient of what was normalized.
+  template <class V>
+  PYNORM_STAGE GateGradients<V> gate_adjoint(Gate<V> gate, V x, V z, V dy, V dnormalized) const {
+    const bool is_first = has(Stages::gate_x);
+    return {is_first ? gate.apply(dnormalized) : dnormalized,
+            gate.gate_gradient(is_first ? x : z, is_first ? dnormalized : dy)};
+  }
+
+ private:
+  template <class V, class SkipOf>
+  PYNORM_STAGE V with_skip(V z, [[maybe_unused]] SkipOf skip) const {
+    if constexpr (has_any(kHas, Stages::skip)) {
+      if (has(Stages::skip)) return add<V>(z, skip());
+    }
+    return z;
+  }
+
+  template <class V>
+  PYNORM_STAGE Activated<V> activated(V z, V dy) const {
+    constexpr bool is_relu = (kHas & kActivations) == stage_of(Activation::relu);
+    return activate<Math>(is_relu ? Activation::relu : activation_, z, dy, negative_slope_,
+                          relu_threshold_);
+  }
+
+  Stages stages_;
+  Activation activation_;
+  GateActivation gate_activation_;
+  Real negative_slope_, relu_threshold_;
+};
 
 PYNORM_INLINE constexpr float quantized_limit(DType dtype) {
   return dtype == DType::int8 ? 127 : 448;

@@ -94,6 +94,13 @@ const Array& Staging::replace(const Array& array, DType dtype, const Order& orde
   return dense;
 }
 
+bool Staging::overwrites_any_input() const {
+  return std::any_of(operands_.begin(), operands_.end(), [&](const OperandRow& row) {
+    return row.role == Role::input &&
+           is_overwritten(operands_[row.array], row.shape == ShapeRule::full);
+  });
+}
+
 // The kernels read each element of a full-size input before they write that of a full-size output.
 bool Staging::is_overwritten(const Array& input, bool elementwise) const {
   for (const OperandRow* row : outputs_) {

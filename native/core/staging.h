@@ -46,6 +46,9 @@ class Staging {
   }
   void clear(const Array& gradient, bool accumulate);
 
+  // Whether an output shares memory with an input, other than element by element.
+  bool overwrites_any_input() const;
+
   // Copies replaced outputs to where the caller wants them.
   void finish();
 

@@ -43,7 +43,7 @@ Array dense_like(const Array& model, void* data);
 
 enum class Operator { layer, rms, l2, group, instance, batch };
 enum class EpsMode { add, max };
-enum class Activation { none, relu, silu, gelu, gelu_tanh };
+enum class Activation { none, relu, silu, gelu, gelu_tanh, leaky_relu };
 enum class GateActivation { silu, sigmoid };
 
 // Scratch memory for one call. On a GPU it must be ordered on the call's stream: a block is
@@ -85,7 +85,9 @@ class Exchange {
   virtual void all_gather(const double* mine, double* all, int64_t count, const Context&) = 0;
 };
 
-// An operator and its options. Options of other operators are ignored.
+// An operator and its options. An activation, an eps_mode, an exchange or an 8-bit dtype that the
+// operator cannot honour is an error. Options that only describe another operator, or an array
+// that is not given, are not read.
 struct Norm {
   explicit Norm(Operator op = Operator::layer)
       : op(op),
@@ -97,11 +99,11 @@ struct Norm {
   double eps;
 
   std::vector<int64_t> axes{-1};    // layer, rms, l2
-  double weight_offset = 0;         // layer, rms, group, instance
+  double weight_offset = 0;         // added to a weight
   EpsMode eps_mode = EpsMode::add;  // l2
 
   int64_t channel_axis = 1;                  // group, instance, batch
-  Activation activation = Activation::none;  // group, instance, batch
+  Activation activation = Activation::none;  // all but l2, and not with a gate
   int64_t num_groups = 1;                    // group
 
   bool training = true;          // batch; false uses the running statistics
@@ -115,6 +117,8 @@ struct Norm {
 
   GateActivation gate_activation = GateActivation::silu;  // rms
   bool gate_first = false;                                // rms: the gate multiplies x, and not y
+
+  double negative_slope = 0.01;  // of leaky_relu
 };
 
 // Only x and y are required. Outputs may overlap inputs, but not each other. A weight or bias with
@@ -130,7 +134,7 @@ struct Forward {
   bool outputs_are_blank = false;
 
   Array skip;  // group, instance, batch: added before the activation
-  Array gate;  // rms, without a bias or residual
+  Array gate;  // rms, without a bias, a residual or an activation
   // A quantized y is round(clip(y / scale)), over the last axis. It needs one of these two:
   Array scale;        // written: float32, x's shape with a value per block on the last axis
   Array fixed_scale;  // read: one value
@@ -138,9 +142,9 @@ struct Forward {
 
 // dy, x and the statistics are required. A gradient that is not given is not computed.
 struct Backward {
-  Array dy, x, mean, rstd, weight, bias;
-  Array dtotal;              // layer, rms: added into dx
-  bool from_output = false;  // l2: x holds the forward call's y
+  Array dy, x, mean, rstd, weight, bias;  // an activation needs the bias too
+  Array dtotal;                           // layer, rms: added into dx
+  bool from_output = false;               // l2: x holds the forward call's y
   Array dx, dweight, dbias;
   bool accumulate_dx = false, accumulate_dweight = false, accumulate_dbias = false;
   bool outputs_are_blank = false;  // of dx, as in Forward

@@ -6,6 +6,7 @@
 
 #include "backend.h"
 #include "cpu/runtime/huge_pages.h"
+#include "options.h"
 #include "runtime.h"
 #include "shapes.h"
 #include "tracing.h"

@@ -255,8 +255,11 @@ class _CuPy(Library):
             return self.temporary(self.cupy.full((), value, "float32"))
 
     def empty(self, shape: Sequence[int], dtype: int, device: int) -> Array:
+        wanted = numpy_dtype(DTYPES[dtype])
         with self.cupy.cuda.Device(device):
-            return self.cupy.empty(tuple(shape), numpy_dtype(DTYPES[dtype]))
+            if wanted.name == "float8_e4m3fn":  # which CuPy has only as a view
+                return self.cupy.empty(tuple(shape), "int8").view(wanted)
+            return self.cupy.empty(tuple(shape), wanted)
 
     def lends_scratch(self, device: int, stream: int) -> bool:
         return not cuda_module().is_capturing(device, stream)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any  # of NumPy, PyTorch, CuPy or any other DLPack producer
 Axis: TypeAlias = int | Sequence[int]
-Activation: TypeAlias = Literal["relu", "silu", "gelu", "gelu_tanh"] | None
+Activation: TypeAlias = Literal["relu", "silu", "gelu", "gelu_tanh", "leaky_relu"] | None
 GateActivation: TypeAlias = Literal["silu", "sigmoid"]
 DType: TypeAlias = Any  # a name, or a dtype of NumPy or PyTorch
 EpsMode: TypeAlias = Literal["add", "max"]
@@ -14,6 +14,15 @@ Outputs: TypeAlias = Sequence[Array | None] | None
 Accumulate: TypeAlias = bool | Sequence[bool]
 
 ALL = (True, True, True)  # as the default of `needs`, it also stands for a fourth gradient
+
+
+class OperandRow(NamedTuple):
+    """A row of the core's table of operands."""
+
+    number: int
+    rule: str  # of its shape
+    is_result: bool
+    model: str | None  # whose shape it has
 
 
 class Stats(NamedTuple):

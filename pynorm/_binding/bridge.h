@@ -59,7 +59,7 @@ inline void translate() {
 }
 
 // Takes memory from a library through DLPack's table, with no Python, and holds it while it lives.
-// Small requests share a block, since an allocation costs the host a good part of a launch.
+// Each request gets a block of its own size, so that memcheck sees an overrun.
 class ExchangeAllocator final : public Allocator {
  public:
   ~ExchangeAllocator() override {
@@ -73,38 +73,28 @@ class ExchangeAllocator final : public Allocator {
   }
 
   void* allocate(size_t bytes) override {
-    if (bytes > INT64_MAX - kAlignment) throw std::bad_alloc();
-    const int64_t size = (bytes + kAlignment - 1) / kAlignment * kAlignment;
-    if (size > room_) add_block(std::max(size, kSmallestBlock));
-    room_ -= size;
-    return block_ + room_;
-  }
-  void release(void*) noexcept override {}
-
- private:
-  static constexpr int64_t kAlignment = 256, kSmallestBlock = 1 << 20;
-
-  void add_block(int64_t size) {
-    dlpack::Tensor bytes{nullptr, device_type_, device_, 1, dlpack::kUInt, 8, 1, &size, nullptr, 0};
+    if (bytes > INT64_MAX) throw std::bad_alloc();
+    int64_t size = bytes;
+    dlpack::Tensor wanted{nullptr, device_type_, device_, 1, dlpack::kUInt, 8,
+                          1,       &size,        nullptr, 0};
     std::string cause;
     auto report = [](void* text, const char*, const char* message) {
       *static_cast<std::string*>(text) = message;
     };
     dlpack::VersionedTensor*& made = blocks_.emplace_back();
-    if (api_->allocate(&bytes, &made, &cause, report) != 0) {
+    if (api_->allocate(&wanted, &made, &cause, report) != 0) {
       cause.resize(std::min(cause.size(), cause.find('\n')));  // PyTorch appends a stack trace
       if (cause.find("out of memory") != cause.npos) throw OutOfMemory(cause);
       throw std::runtime_error(cause);
     }
-    block_ = static_cast<char*>(made->tensor.data) + made->tensor.byte_offset;
-    room_ = size;
+    return static_cast<char*>(made->tensor.data) + made->tensor.byte_offset;
   }
+  void release(void*) noexcept override {}
 
+ private:
   const dlpack::ExchangeApi* api_ = nullptr;
   int device_type_ = 0, device_ = 0;
   std::vector<dlpack::VersionedTensor*> blocks_;
-  char* block_ = nullptr;
-  int64_t room_ = 0;
 };
 
 // Takes memory from a callback that returns null on failure. Its owner frees it after the call.

@@ -8,6 +8,7 @@ from libcpp cimport bool as cpp_bool
 
 from pynorm._binding cimport native
 
+import sys
 from numbers import Real
 
 import numpy as np
@@ -23,17 +24,25 @@ cdef enum:
 cdef class _Table:
     """The names in a table of operands, as Python's strings."""
 
-    cdef list names
+    cdef native.Operands operands
+    cdef list names, labels  # the second for messages
     cdef dict rows  # by name
-    cdef int mean, rstd
+    cdef int weight, bias, mean, rstd
 
     @staticmethod
     cdef _Table of(native.Operands operands):
         cdef _Table table = _Table.__new__(_Table)
-        table.names = [operands.row(index).name.decode() for index in range(operands.size())]
+        table.operands = operands
+        table.names = _names_of([operands.row(index).name for index in range(operands.size())])
+        table.labels = _names_of([operands.row(index).label for index in range(operands.size())])
         table.rows = {name: index for index, name in enumerate(table.names)}
-        table.mean, table.rstd = table.rows["stats.mean"], table.rows["stats.rstd"]
+        table.weight, table.bias = table.rows["weight"], table.rows["bias"]
+        table.mean, table.rstd = table.rows["mean"], table.rows["rstd"]
         return table
+
+
+cdef list _names_of(list encoded):
+    return [sys.intern(name.decode()) for name in encoded]
 
 
 cdef native.Forward _no_forward
@@ -77,7 +86,7 @@ cdef class _Call(_Viewer):
         return self.operands.takes(self.norm[0], self.row(index)[0])
 
     cdef int give(self, int index, object array, str name=None) except -1:
-        name = self.table.names[index] if name is None else name
+        name = self.table.labels[index] if name is None else name
         if self.row(index).shape == native.ShapeRule.one_scale and isinstance(array, Real):
             array = self.place_scale(name, array)
         if not native.is_written(self.norm[0], self.row(index)[0]):
@@ -97,14 +106,17 @@ cdef class _Call(_Viewer):
         self.keep(array)
         return array
 
-    cdef int give_all(self, object x, object out, tuple optional) except -1:
-        """`optional` has an array or None for each of the rows that follow x's."""
-        cdef int index
+    cdef int give_all(self, x, out, weight, bias, dict operands) except -1:
+        """None stands for an input that is not given."""
         self.follow(x, out)
         self.give(0, x)
-        for index in range(len(optional)):
-            if optional[index] is not None:
-                self.give(1 + index, optional[index])
+        if weight is not None:
+            self.give(self.table.weight, weight)
+        if bias is not None:
+            self.give(self.table.bias, bias)
+        for name, array in operands.items():
+            if array is not None:
+                self.give(self.table.rows[name], array)
 
     cdef object result(self, int index, object out, str name=None):
         """`out` if given, or else a new array."""
@@ -125,11 +137,10 @@ cdef class _Call(_Viewer):
             self.memory_format if is_full else None, self.view(index)
         )
 
-    cdef object result_again(self, int index, int original, native.DType dtype):
-        """A new array for a result of x's shape that repeats another, in `dtype`."""
-        cdef native.Array* view = self.view(index)
-        native.describe_result(self.norm[0], self.operands, self.row(original)[0], view[0])
-        view.dtype = dtype
+    cdef object copy_of_dx(self, object dtype):
+        cdef int index = self.table.rows["dx_copy"], dx = self.table.rows["dx"]
+        native.describe_result(self.norm[0], self.operands, self.row(dx)[0], self.view(index)[0])
+        self.view(index).dtype = _dtype("copy_dtype", dtype)
         return self.result_like(0, index)
 
     cdef object gradient(self, int index, object out, bint accumulate):
@@ -137,7 +148,7 @@ cdef class _Call(_Viewer):
             return None
         if accumulate and out is None:
             raise ValueError(
-                f"accumulate needs an array to add into, but {self.table.names[index]} is None"
+                f"accumulate needs an array to add into, but {self.table.labels[index]} is None"
             )
         (<cpp_bool*>(self.arrays + self.row(index).accumulate))[0] = accumulate
         return self.result(index, out)
@@ -203,7 +214,7 @@ cdef class _Call(_Viewer):
         """The core sees only the copies, so it cannot tell where the originals overlap."""
         cdef int index
         earlier = []
-        for index, name in enumerate(self.table.names):
+        for index, name in enumerate(self.table.labels):
             if self.view(index).ndim < 0 or not native.is_written(self.norm[0], self.row(index)[0]):
                 continue
             is_copied = index in self.copies

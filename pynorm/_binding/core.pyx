@@ -27,7 +27,7 @@ cdef extern from *:
 
 VERSION = PYNORM_VERSION.decode()
 CENTRED = frozenset(
-    [kind for op, kind in enumerate(OPERATORS) if native.is_centred(<native.Operator><int>op)]
+    [name for op, name in enumerate(OPERATORS) if native.is_centred(<native.Operator><int>op)]
 )
 
 
@@ -35,7 +35,7 @@ CENTRED = frozenset(
 @cython.no_gc
 @cython.freelist(4)
 cdef class Norm:
-    """An operator with its options. The functions below make one."""
+    """An operator with its options. norm() makes one."""
 
     cdef native.Norm norm
     cdef native.CallbackExchange exchange
@@ -44,34 +44,33 @@ cdef class Norm:
     cdef object memory_format  # PyTorch's, for results of x's shape
     cdef public bint returns_variance
 
+    @property
+    def op(self):
+        return OPERATORS[<int>self.norm.op]
+
+    @property
+    def training(self):
+        return self.norm.training
+
     def synchronize(self, link, int ranks):
         self.link = link
         _connect(&self.exchange, link, ranks)
         self.norm.exchange = &self.exchange
 
-    def gated(self, activation, gate_first):
-        _set_gate(&self.norm, activation, gate_first)
-        return self
+    def forward(self, x, out, bint return_stats, weight=None, bias=None, **operands):
+        """y; or a tuple of y, any scale and total, and the statistics and variance if asked for.
 
-    def quantized(self, dtype, block):
-        self.norm.dtype = _dtype("dtype", dtype, quantized=True)
-        if block is not None:
-            self.norm.block = _integer("block", block)
-        return self
+        `operands` are the other inputs, by their names in the core's table.
+        """
+        return self.run_forward(x, out, return_stats, weight, bias, operands)
 
-    cpdef forward(
-        self, x, out, bint return_stats, weight=None, bias=None, residual=None, running_mean=None,
-        running_var=None, skip=None, gate=None, scale=None
-    ):
-        """y; or a tuple of y, any scale and total, and the statistics and variance if asked for."""
+    cdef run_forward(self, x, out, bint return_stats, weight, bias, dict operands):
         cdef native.Forward arrays
         cdef _Call call = _Call.of(&self.norm, FORWARD, &arrays, self.serves_autograd)
         call.memory_format = self.memory_format
         try:
-            call.give_all(
-                x, out, (weight, bias, residual, running_mean, running_var, skip, gate, scale)
-            )
-            results = _outputs(call, out, residual is not None, scale)
+            call.give_all(x, out, weight, bias, operands)
+            results = _outputs(call, out, operands)
             if return_stats and self.serves_autograd:
                 results = _joined(results, call.packed_statistics(None))
             elif return_stats:
@@ -86,34 +85,24 @@ cdef class Norm:
             raise
         return results
 
-    cpdef backward(
-        self, dy, x, stats, needs, out, accumulate, weight=None, bias=None, dtotal=None,
-        skip=None, gate=None, bint from_output=False, copy_dtype=None
+    def backward(
+        self, dy, x, stats, needs, out, accumulate, weight=None, bias=None, *,
+        bint from_output=False, copy_dtype=None, **operands
     ):
         """The gradients by name. With a `copy_dtype`, a plain tuple that ends with dx in that."""
-        cdef _Returns returns = (
-            SKIP_GRADIENTS if skip is not None else GRADIENTS if gate is None else GATED_GRADIENTS
-        )
         cdef native.Backward arrays
         arrays.from_output = from_output
-        cdef _Call call = _Call.of(&self.norm, BACKWARD, &arrays, self.serves_autograd)
-        call.memory_format = self.memory_format
+        cdef _Call call = _Call.of(&self.norm, BACKWARD, &arrays, False)
         try:
-            call.give_all(x, out, (weight, bias, dtotal, skip, gate))
+            call.give_all(x, out, weight, bias, operands)
             call.give(DY, dy)
-            if self.serves_autograd:
-                call.packed_statistics(stats)
-            else:
-                mean, rstd = _several("stats", stats, 2, "the forward call's Stats(mean, rstd)")
-                if mean is not None:
-                    call.give(BACKWARD.mean, mean)
-                call.give(BACKWARD.rstd, rstd)
-            gradients = _gradients(call, returns, needs, out, accumulate)
+            mean, rstd = _several("stats", stats, 2, "the forward call's Stats(mean, rstd)")
+            if mean is not None:
+                call.give(BACKWARD.mean, mean)
+            call.give(BACKWARD.rstd, rstd)
+            gradients = _gradients(call, operands, needs, out, accumulate)
             if copy_dtype is not None:
-                copy = call.result_again(
-                    BACKWARD.rows["dx_copy"], returns.rows[0], _dtype("copy_dtype", copy_dtype)
-                )
-                gradients = (*gradients, copy)
+                gradients = (*gradients, call.copy_of_dx(copy_dtype))
             call.run()
         except (MemoryError, RuntimeError) as error:
             call.explain(error)
@@ -121,65 +110,42 @@ cdef class Norm:
         return gradients
 
 
-cdef Norm _feature_norm(native.Operator op, object axis, object eps):
+def norm(
+    op, eps, *, axis=-1, eps_mode="add", channel_axis=1, num_groups=1, training=True, momentum=0.1,
+    bint unbiased=True, weight_offset=0.0, activation=None, negative_slope=0.01,
+    gate_activation="silu", gate_first=False, dtype=None, total_dtype=None, bint quantizes=False,
+    block=None,
+):
+    """Options have the names that they have in the public functions."""
     cdef Norm result = Norm.__new__(Norm)
-    result.norm.op = op
-    result.norm.eps = _real("eps", eps)
-    _set_axes(&result.norm, axis)
+    cdef native.Norm* options = &result.norm
+    options.op = <native.Operator>_choice("op", op, OPERATORS)
+    options.eps = _real("eps", eps)
+    _set_axes(options, axis)
+    options.eps_mode = <native.EpsMode>_choice("eps_mode", eps_mode, EPS_MODES)
+    options.channel_axis = _integer("channel_axis", channel_axis)
+    options.num_groups = _integer("num_groups", num_groups)
+    options.training = _flag("training", training)
+    options.momentum = _real("momentum", momentum)
+    options.unbiased = unbiased
+    options.weight_offset = _real("weight_offset", weight_offset)
+    options.activation = <native.Activation>_choice("activation", activation, ACTIVATIONS)
+    options.negative_slope = _real("negative_slope", negative_slope)
+    options.gate_activation = <native.GateActivation>_choice(
+        "activation", gate_activation, GATE_ACTIVATIONS
+    )
+    options.gate_first = _flag("gate_first", gate_first)
+    if quantizes or dtype is not None:
+        options.dtype = _dtype("dtype", dtype, quantizes)
+    if total_dtype is not None:
+        options.total_dtype = _dtype("total_dtype", total_dtype)
+    if block is not None:
+        options.block = _integer("block", block)
     return result
-
-
-cdef Norm _channel_norm(native.Operator op, object channel_axis, object eps, object activation):
-    cdef Norm result = Norm.__new__(Norm)
-    result.norm.op = op
-    result.norm.eps = _real("eps", eps)
-    result.norm.channel_axis = _integer("channel_axis", channel_axis)
-    result.norm.activation = <native.Activation>_choice("activation", activation, ACTIVATIONS)
-    return result
-
-
-cdef Norm _finished(Norm result, object weight_offset, object dtype, object total_dtype=None):
-    result.norm.weight_offset = _real("weight_offset", weight_offset)
-    _set_dtypes(&result.norm, dtype, total_dtype)
-    return result
-
-
-def layer(axis, eps, weight_offset, dtype, total_dtype=None):
-    cdef Norm result = _feature_norm(native.Operator.layer, axis, eps)
-    return _finished(result, weight_offset, dtype, total_dtype)
-
-
-def rms(axis, eps, weight_offset, dtype, total_dtype=None):
-    cdef Norm result = _feature_norm(native.Operator.rms, axis, eps)
-    return _finished(result, weight_offset, dtype, total_dtype)
-
-
-def l2(axis, eps, eps_mode, dtype):
-    cdef Norm result = _feature_norm(native.Operator.l2, axis, eps)
-    result.norm.eps_mode = <native.EpsMode>_choice("eps_mode", eps_mode, ("add", "max"))
-    return _finished(result, 0.0, dtype)
-
-
-def group(num_groups, channel_axis, eps, activation, weight_offset=0.0, dtype=None):
-    cdef Norm result = _channel_norm(native.Operator.group, channel_axis, eps, activation)
-    result.norm.num_groups = _integer("num_groups", num_groups)
-    return _finished(result, weight_offset, dtype)
-
-
-def instance(channel_axis, eps, activation, weight_offset, dtype):
-    cdef Norm result = _channel_norm(native.Operator.instance, channel_axis, eps, activation)
-    return _finished(result, weight_offset, dtype)
-
-
-def batch(training, channel_axis, eps, activation, momentum=0.1, bint unbiased=True, dtype=None):
-    cdef Norm result = _channel_norm(native.Operator.batch, channel_axis, eps, activation)
-    result.norm.training = _flag("training", training)
-    result.norm.momentum = _real("momentum", momentum)
-    result.norm.unbiased = unbiased
-    return _finished(result, 0.0, dtype)
 
 
 include "autograd.pxi"
+include "tracing.pxi"
 include "xla.pxi"
 
 

@@ -55,7 +55,7 @@ cdef extern from "pynorm.h" namespace "pynorm" nogil:
 
     cppclass Norm:
         Operator op
-        double eps, weight_offset, momentum
+        double eps, weight_offset, momentum, negative_slope
         vector[int64_t] axes
         EpsMode eps_mode
         int64_t channel_axis, num_groups
@@ -92,9 +92,14 @@ cdef extern from "operands.h" namespace "pynorm":
     enum class ShapeRule:
         full, parameter, statistic, scales, one_scale
 
+    enum class Role:
+        input, result, running
+
     cppclass OperandRow:
         const char* name
+        const char* label
         ShapeRule shape
+        Role role
         ptrdiff_t array, model, accumulate
 
     cppclass Operands:
@@ -111,19 +116,19 @@ cdef extern from "operands.h" namespace "pynorm":
     bool is_written(const Norm&, const OperandRow&)
 
 
-cdef extern from "stages.h" namespace "pynorm":
+cdef extern from "stage_set.h" namespace "pynorm":
     const char* kActivationNames[]
     const char* kGateActivationNames[]
     enum:
-        kActivations "std::size(pynorm::kActivationNames)"
-        kGateActivations "std::size(pynorm::kGateActivationNames)"
+        kActivationCount
+        kGateActivationCount "std::size(pynorm::kGateActivationNames)"
 
 
 cdef extern from "checks.h" namespace "pynorm":
     enum:
-        kGroups
+        kGroups, kNoAxis
 
-    vector[int] statistics_axes(const Norm&, int ndim) except +translate
+    vector[int] axes_in_x(const Norm&, const OperandRow&, int x_ndim, int ndim) except +translate
     void describe_result(const Norm&, const Operands&, const OperandRow&, Array&) except +translate
 
 

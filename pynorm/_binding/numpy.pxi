@@ -17,9 +17,10 @@ cdef extern from "numpy/arrayobject.h":
         PyTypeObject* subtype, cnp.dtype descr, int ndim, const cnp.npy_intp* shape,
         const cnp.npy_intp* strides, void* data, int flags, void* parent
     )
+    object PyDataMem_SetHandler(object handler)
 
 cdef enum:
-    LARGE_RESULT = 32768  # the bytes from which aligned, reused memory is worth a second object
+    LARGE_RESULT = 32768  # the bytes from which aligned, reused memory is worth a change of policy
 
 cdef int _bfloat16_number = -1  # known once an array of it has been seen
 cdef list _numpy_dtypes = [None] * len(DTYPES)  # likewise
@@ -110,15 +111,16 @@ cdef cnp.ndarray _new_numpy(native.Array* view):
         _numpy_dtypes[<int>view.dtype] = numpy_dtype(DTYPES[<int>view.dtype])
     cdef cnp.dtype descr = _numpy_dtypes[<int>view.dtype]
 
-    cdef cnp.npy_intp nbytes = native.element_count(view[0]) * size
-    cdef _ResultMemory memory = _ResultMemory.of(nbytes) if nbytes >= LARGE_RESULT else None
-    view.data = NULL if memory is None else memory.start
-    Py_INCREF(descr)
-    cdef cnp.ndarray result = PyArray_NewFromDescr(
-        <PyTypeObject*>cnp.ndarray, descr, view.ndim, shape, strides, view.data,
-        0 if memory is None else cnp.NPY_ARRAY_WRITEABLE, NULL
-    )
-    if memory is not None:
-        cnp.set_array_base(result, memory)
+    cdef cnp.ndarray result
+    is_large = native.element_count(view[0]) * size >= LARGE_RESULT
+    usual_policy = PyDataMem_SetHandler(_result_policy) if is_large else None
+    try:
+        Py_INCREF(descr)
+        result = PyArray_NewFromDescr(
+            <PyTypeObject*>cnp.ndarray, descr, view.ndim, shape, strides, NULL, 0, NULL
+        )
+    finally:
+        if is_large:
+            PyDataMem_SetHandler(usual_policy)
     view.data = cnp.PyArray_DATA(result)
     return result

@@ -5,19 +5,22 @@ from libc.stdint cimport int64_t
 
 from pynorm._binding cimport native
 
+import sys
+
 import numpy as np
 
 from pynorm._binding._libraries import DTYPES, dtype_name
 
 # In the order of the core's enumerators.
 cdef tuple OPERATORS = ("layer", "rms", "l2", "group", "instance", "batch")
-cdef tuple ACTIVATIONS = (None, *_names(native.kActivationNames, native.kActivations)[1:])
-cdef tuple GATE_ACTIVATIONS = _names(native.kGateActivationNames, native.kGateActivations)
+cdef tuple EPS_MODES = ("add", "max")
+cdef tuple ACTIVATIONS = (None, *_names(native.kActivationNames, native.kActivationCount)[1:])
+cdef tuple GATE_ACTIVATIONS = _names(native.kGateActivationNames, native.kGateActivationCount)
 cdef dict _dtype_numbers = {}  # by the values that have named one
 
 
 cdef tuple _names(const char* const* names, int count):
-    return tuple([names[index].decode() for index in range(count)])
+    return tuple([sys.intern(names[index].decode()) for index in range(count)])
 
 
 cdef bint _is_bool(object value) except -1:
@@ -38,7 +41,7 @@ cdef double _real(str name, object value) except? -1:
 
 
 cdef int64_t _integer(str name, object value, str wanted="an int") except? -1:
-    if isinstance(value, bool) or not PyIndex_Check(value):
+    if type(value) is not int and (isinstance(value, bool) or not PyIndex_Check(value)):
         raise TypeError(f"{name} must be {wanted}, got {value!r}")
     try:
         return PyNumber_Index(value)
@@ -50,6 +53,9 @@ cdef int64_t _integer(str name, object value, str wanted="an int") except? -1:
 
 cdef int _choice(str name, object value, tuple choices) except -1:
     cdef int number
+    for number in range(len(choices)):  # a literal is the very same object
+        if value is choices[number]:
+            return number
     for number in range(len(choices) if value is None or isinstance(value, str) else 0):
         if value == choices[number]:
             return number
@@ -74,20 +80,6 @@ cdef native.DType _dtype(str name, object value, bint quantized=False) except *:
         not quantized and dtype_name(value) is not None
     )
     raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}{hint}")
-
-
-cdef int _set_dtypes(native.Norm* norm, object dtype, object total_dtype) except -1:
-    if dtype is not None:
-        norm.dtype = _dtype("dtype", dtype)
-    if total_dtype is not None:
-        norm.total_dtype = _dtype("total_dtype", total_dtype)
-
-
-cdef int _set_gate(native.Norm* norm, object activation, object gate_first) except -1:
-    norm.gate_activation = <native.GateActivation>_choice(
-        "activation", activation, GATE_ACTIVATIONS
-    )
-    norm.gate_first = _flag("gate_first", gate_first)
 
 
 cdef tuple _several(str name, object value, int count, str wanted):

@@ -23,7 +23,7 @@ cdef class _Returns:
     def __init__(self, _Table table, names, kind=tuple):
         self.kind, self.count, self.no_outs = kind, len(names), (None,) * len(names)
         for place, name in enumerate(names):
-            self.rows[place] = table.rows[f"out ({name})"]
+            self.rows[place] = table.rows[name]
         group, number = [("a pair", "two"), ("a triple", "three"), ("four arrays", "four")][
             self.count - 2
         ]
@@ -36,7 +36,7 @@ cdef class _Returns:
         return _several("out", out, self.count, self.one_array_each)
 
 
-cdef int Y = FORWARD.rows["out (y)"], SCALE = FORWARD.rows["out (scale)"], DY = BACKWARD.rows["dy"]
+cdef int Y = FORWARD.rows["y"], SCALE = FORWARD.rows["scale"], DY = BACKWARD.rows["dy"]
 cdef _Returns WITH_TOTAL = _Returns(FORWARD, ("y", "total"))
 cdef _Returns WITH_SCALE = _Returns(FORWARD, ("y", "scale"))
 cdef _Returns WITH_SCALE_AND_TOTAL = _Returns(FORWARD, ("y", "scale", "total"))
@@ -54,9 +54,10 @@ cdef inline void _fill(tuple new, int place, object item) noexcept:
     PyTuple_SET_ITEM(new, place, item)
 
 
-cdef object _outputs(_Call call, object out, bint has_total, object fixed_scale):
+cdef object _outputs(_Call call, object out, dict operands):
     """y, or a tuple if the call has more arrays to give."""
     cdef _Returns returns
+    cdef bint has_total = operands.get("residual") is not None
     if call.quantizes:
         returns = WITH_SCALE_AND_TOTAL if has_total else WITH_SCALE
     elif has_total:
@@ -65,6 +66,7 @@ cdef object _outputs(_Call call, object out, bint has_total, object fixed_scale)
         return call.result(Y, out, "out")
     cdef tuple outs = returns.outs(out), results = PyTuple_New(returns.count)
     cdef int place
+    fixed_scale = operands.get("fixed_scale")
     for place in range(returns.count):
         if returns.rows[place] != SCALE or fixed_scale is None:
             _fill(results, place, call.result(returns.rows[place], outs[place]))
@@ -75,7 +77,12 @@ cdef object _outputs(_Call call, object out, bint has_total, object fixed_scale)
     return results
 
 
-cdef object _gradients(_Call call, _Returns returns, object needs, object out, object accumulate):
+cdef object _gradients(_Call call, dict operands, object needs, object out, object accumulate):
+    cdef _Returns returns = GRADIENTS
+    if operands.get("skip") is not None:
+        returns = SKIP_GRADIENTS
+    elif operands.get("gate") is not None:
+        returns = GATED_GRADIENTS
     cdef int place, count = returns.count
     cdef tuple outs = returns.outs(out), wanted = None, adds = None
     if needs is not _all:

@@ -24,6 +24,7 @@ def group_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Array | None = None,
     dtype: DType = None,
@@ -35,15 +36,24 @@ def group_norm(
     The statistics are over each sample's group of adjacent channels, at all positions. Axis 0 is
     the batch. `weight` and `bias` have a value per channel or per group; or more axes, and then
     broadcast against x along the samples and channels. `weight_offset` is added to a weight that is
-    given. `skip` has x's shape, and `activation` is None, "relu", "silu", "gelu" or "gelu_tanh".
+    given. `skip` has x's shape, and `activation` is as in `layer_norm`.
     Returns y, in x's dtype or `dtype`, and in `out` if given; with `return_stats`, y and the Stats
     for `group_norm_backward`.
 
     >>> pynorm.group_norm([[1.0, 3.0, 9.0, 5.0]], 2, eps=0, activation="relu")
     array([[0., 1., 1., 0.]])
     """
-    norm = _core.group(num_groups, channel_axis, eps, activation, weight_offset, dtype)
-    return norm.forward(x, out, return_stats, weight, bias, None, None, None, skip)
+    norm = _core.norm(
+        "group",
+        eps,
+        num_groups=num_groups,
+        channel_axis=channel_axis,
+        activation=activation,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(x, out, return_stats, weight, bias, skip=skip)
 
 
 def group_norm_backward(
@@ -57,6 +67,7 @@ def group_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Array | None = None,
     dtype: DType = None,
@@ -75,8 +86,17 @@ def group_norm_backward(
     >>> pynorm.group_norm_backward(np.ones((1, 4)), x, stats, 2, weight, eps=0).dweight
     array([-1.,  1.,  1., -1.])
     """
-    norm = _core.group(num_groups, channel_axis, eps, activation, weight_offset, dtype)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, None, skip)
+    norm = _core.norm(
+        "group",
+        eps,
+        num_groups=num_groups,
+        channel_axis=channel_axis,
+        activation=activation,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, skip=skip)
 
 
 def instance_norm(
@@ -87,6 +107,7 @@ def instance_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Array | None = None,
     dtype: DType = None,
@@ -99,8 +120,16 @@ def instance_norm(
     array([[-1.,  1.],
            [ 1., -1.]])
     """
-    norm = _core.instance(channel_axis, eps, activation, weight_offset, dtype)
-    return norm.forward(x, out, return_stats, weight, bias, None, None, None, skip)
+    norm = _core.norm(
+        "instance",
+        eps,
+        channel_axis=channel_axis,
+        activation=activation,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(x, out, return_stats, weight, bias, skip=skip)
 
 
 def instance_norm_backward(
@@ -113,6 +142,7 @@ def instance_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Array | None = None,
     dtype: DType = None,
@@ -127,8 +157,16 @@ def instance_norm_backward(
     >>> pynorm.instance_norm_backward([[[2.0, 5.0]]], x, stats, bias=[0.0]).dbias
     array([7.])
     """
-    norm = _core.instance(channel_axis, eps, activation, weight_offset, dtype)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, None, skip)
+    norm = _core.norm(
+        "instance",
+        eps,
+        channel_axis=channel_axis,
+        activation=activation,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, skip=skip)
 
 
 def batch_norm(
@@ -144,6 +182,7 @@ def batch_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     skip: Array | None = None,
     dtype: DType = None,
     out: Array | None = None,
@@ -160,8 +199,27 @@ def batch_norm(
     >>> pynorm.batch_norm([[1.0], [3.0]], training=True, running_mean=mean, eps=0).T, mean
     (array([[-1.,  1.]]), array([0.2]))
     """
-    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
-    return norm.forward(x, out, return_stats, weight, bias, None, running_mean, running_var, skip)
+    norm = _core.norm(
+        "batch",
+        eps,
+        training=training,
+        channel_axis=channel_axis,
+        activation=activation,
+        momentum=momentum,
+        unbiased=unbiased,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(
+        x,
+        out,
+        return_stats,
+        weight,
+        bias,
+        running_mean=running_mean,
+        running_var=running_var,
+        skip=skip,
+    )
 
 
 def batch_norm_backward(
@@ -175,6 +233,7 @@ def batch_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     skip: Array | None = None,
     dtype: DType = None,
     needs: Needs = ALL,
@@ -190,5 +249,13 @@ def batch_norm_backward(
     >>> pynorm.batch_norm_backward([[1.0], [2.0]], x, stats, training=False, eps=0).dx.T
     array([[0.5, 1. ]])
     """
-    norm = _core.batch(training, channel_axis, eps, activation, dtype=dtype)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, None, skip)
+    norm = _core.norm(
+        "batch",
+        eps,
+        training=training,
+        channel_axis=channel_axis,
+        activation=activation,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, skip=skip)

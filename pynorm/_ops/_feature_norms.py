@@ -7,6 +7,7 @@ from pynorm._binding._libraries import missing
 from pynorm._binding._results import (
     ALL,
     Accumulate,
+    Activation,
     Array,
     Axis,
     DType,
@@ -26,21 +27,33 @@ def layer_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
 ) -> Any:
-    """y = (x - mean) * rstd * weight + bias, with rstd = 1 / sqrt(var + eps).
+    """y = activation((x - mean) * rstd * weight + bias), with rstd = 1 / sqrt(var + eps).
 
     The mean and the biased variance are taken over `axis`, an int or a tuple. `weight` and `bias`
     have the shape of those axes, or more axes, and then broadcast against x. `weight_offset` is
-    added to a weight that is given. Returns y, in x's dtype or `dtype`, and in `out` if given; with
-    `return_stats`, y and the Stats for `layer_norm_backward`.
+    added to a weight that is given. `activation` is None, "relu", "leaky_relu" with its
+    `negative_slope`, "silu", "gelu" or "gelu_tanh". Returns y, in x's dtype or `dtype`, and in
+    `out` if given; with `return_stats`, y and the Stats for `layer_norm_backward`.
 
     >>> pynorm.layer_norm([[1.0, 3.0]], eps=0)
     array([[-1.,  1.]])
     """
-    return _core.layer(axis, eps, weight_offset, dtype).forward(x, out, return_stats, weight, bias)
+    norm = _core.norm(
+        "layer",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(x, out, return_stats, weight, bias)
 
 
 def layer_norm_backward(
@@ -53,6 +66,8 @@ def layer_norm_backward(
     axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
@@ -61,16 +76,24 @@ def layer_norm_backward(
     """The gradients of `layer_norm`, from its arguments and statistics.
 
     With x̂ = (x - mean) * rstd and g = dy * weight: dx = rstd * (g - mean(g) - x̂ * mean(g * x̂)),
-    dweight = Σ dy * x̂ and dbias = Σ dy. In every backward call, a False in `needs` skips that
-    gradient, `out` is (dx, dweight, dbias) with any of them None, and `accumulate` (one bool or
-    three) adds into `out`.
+    dweight = Σ dy * x̂ and dbias = Σ dy, once dy is multiplied by any activation's slope. In every
+    backward call, a False in `needs` skips that gradient, `out` is (dx, dweight, dbias) with any of
+    them None, and `accumulate` (one bool or three) adds into `out`.
 
     >>> x, weight = [[1.0, 3.0]], [1.0, 1.0]
     >>> y, stats = pynorm.layer_norm(x, weight, eps=0, return_stats=True)
     >>> pynorm.layer_norm_backward([[2.0, 5.0]], x, stats, weight, eps=0).dweight
     array([-2.,  5.])
     """
-    norm = _core.layer(axis, eps, weight_offset, dtype)
+    norm = _core.norm(
+        "layer",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
     return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
 
 
@@ -81,6 +104,8 @@ def rms_norm(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     bias: Array | None = None,
     dtype: DType = None,
     out: Array | None = None,
@@ -88,13 +113,22 @@ def rms_norm(
 ) -> Any:
     """y = x * rstd * (weight + weight_offset), with rstd = 1 / sqrt(mean(x²) + eps) over `axis`.
 
-    Without a weight the scale is 1, whatever the offset. A `bias` is added last. Otherwise as
-    `layer_norm`.
+    Without a weight the scale is 1, whatever the offset. A `bias` is added next, and an
+    `activation` comes last. Otherwise as `layer_norm`.
 
     >>> pynorm.rms_norm([1.0, 7.0], [0.0, 1.0], eps=0, weight_offset=1)
     array([0.2, 2.8])
     """
-    return _core.rms(axis, eps, weight_offset, dtype).forward(x, out, return_stats, weight, bias)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(x, out, return_stats, weight, bias)
 
 
 def rms_norm_backward(
@@ -106,6 +140,8 @@ def rms_norm_backward(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     bias: Array | None = None,
     dtype: DType = None,
     needs: Needs = ALL,
@@ -121,7 +157,15 @@ def rms_norm_backward(
     >>> pynorm.rms_norm_backward([1.0, 0.0], [2.0, 2.0], stats, eps=0).dx
     array([ 0.25, -0.25])
     """
-    norm = _core.rms(axis, eps, weight_offset, dtype)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
     return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
 
 
@@ -143,7 +187,8 @@ def l2_normalize(
     >>> pynorm.l2_normalize([3.0, 4.0])
     array([0.6, 0.8])
     """
-    return _core.l2(axis, eps, eps_mode, dtype).forward(x, out, return_stats)
+    norm = _core.norm("l2", eps, axis=axis, eps_mode=eps_mode, dtype=dtype)
+    return norm.forward(x, out, return_stats)
 
 
 def l2_normalize_backward(
@@ -169,7 +214,7 @@ def l2_normalize_backward(
     >>> pynorm.l2_normalize_backward([5.0, 0.0], y, stats, from_output=True).dx
     array([ 0.64, -0.48])
     """
-    norm = _core.l2(axis, eps, eps_mode, dtype)
+    norm = _core.norm("l2", eps, axis=axis, eps_mode=eps_mode, dtype=dtype)
     return norm.backward(dy, x, stats, needs, out, accumulate, from_output=from_output)
 
 
@@ -182,6 +227,8 @@ def add_layer_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     dtype: DType = None,
     total_dtype: DType = None,
     out: Outputs = None,
@@ -197,8 +244,17 @@ def add_layer_norm(
     """
     if residual is None:
         raise missing("residual")
-    norm = _core.layer(axis, eps, weight_offset, dtype, total_dtype)
-    return norm.forward(x, out, return_stats, weight, bias, residual)
+    norm = _core.norm(
+        "layer",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(x, out, return_stats, weight, bias, residual=residual)
 
 
 def add_layer_norm_backward(
@@ -212,6 +268,8 @@ def add_layer_norm_backward(
     axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     dtype: DType = None,
     total_dtype: DType = None,
     needs: Needs = ALL,
@@ -226,8 +284,17 @@ def add_layer_norm_backward(
     >>> pynorm.add_layer_norm_backward([1.0, 1.0], total, stats, dtotal=[4.0, 5.0]).dx
     array([4., 5.])
     """
-    norm = _core.layer(axis, eps, weight_offset, dtype, total_dtype)
-    return norm.backward(dy, total, stats, needs, out, accumulate, weight, bias, dtotal)
+    norm = _core.norm(
+        "layer",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, total, stats, needs, out, accumulate, weight, bias, dtotal=dtotal)
 
 
 def add_rms_norm(
@@ -238,6 +305,8 @@ def add_rms_norm(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     bias: Array | None = None,
     dtype: DType = None,
     total_dtype: DType = None,
@@ -253,8 +322,17 @@ def add_rms_norm(
     """
     if residual is None:
         raise missing("residual")
-    norm = _core.rms(axis, eps, weight_offset, dtype, total_dtype)
-    return norm.forward(x, out, return_stats, weight, bias, residual)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.forward(x, out, return_stats, weight, bias, residual=residual)
 
 
 def add_rms_norm_backward(
@@ -267,6 +345,8 @@ def add_rms_norm_backward(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     bias: Array | None = None,
     dtype: DType = None,
     total_dtype: DType = None,
@@ -282,5 +362,14 @@ def add_rms_norm_backward(
     >>> pynorm.add_rms_norm_backward([1.0, -1.0], total, stats, dtotal=[1.0, 1.0]).dx.round(3)
     array([1.5, 0.5])
     """
-    norm = _core.rms(axis, eps, weight_offset, dtype, total_dtype)
-    return norm.backward(dy, total, stats, needs, out, accumulate, weight, bias, dtotal)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return norm.backward(dy, total, stats, needs, out, accumulate, weight, bias, dtotal=dtotal)

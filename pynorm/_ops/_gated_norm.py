@@ -42,7 +42,15 @@ def gated_rms_norm(
     """
     if gate is None:
         raise missing("gate")
-    norm = _core.rms(axis, eps, weight_offset, dtype).gated(activation, gate_first)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        gate_activation=activation,
+        gate_first=gate_first,
+    )
     return norm.forward(x, out, return_stats, weight, gate=gate)
 
 
@@ -74,5 +82,13 @@ def gated_rms_norm_backward(
     """
     if gate is None:
         raise missing("gate")
-    norm = _core.rms(axis, eps, weight_offset, dtype).gated(activation, gate_first)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        gate_activation=activation,
+        gate_first=gate_first,
+    )
     return norm.backward(dy, x, stats, needs, out, accumulate, weight, gate=gate)

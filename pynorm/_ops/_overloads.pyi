@@ -38,7 +38,11 @@ class _Feature(TypedDict, total=False):
     eps: float
     dtype: DType
 
-class _Layer(_Feature, total=False):
+class _Activated(TypedDict, total=False):
+    activation: Activation
+    negative_slope: float
+
+class _Layer(_Feature, _Activated, total=False):
     weight_offset: float
 
 class _Rms(_Layer, total=False):
@@ -50,14 +54,15 @@ class _AddLayer(_Layer, total=False):
 class _AddRms(_Rms, total=False):
     total_dtype: DType
 
-class _Gated(_Layer, total=False):
+class _Gated(_Feature, total=False):
+    weight_offset: float
     activation: GateActivation
     gate_first: bool
 
 class _L2(_Feature, total=False):
     eps_mode: EpsMode
 
-class _Quantized(TypedDict, total=False):
+class _Quantized(_Activated, total=False):
     dtype: Required[DType]
     scale: Array
     block: int | None
@@ -68,10 +73,9 @@ class _Quantized(TypedDict, total=False):
 class _QuantizedRms(_Quantized, total=False):
     bias: Array
 
-class _Channel(TypedDict, total=False):
+class _Channel(_Activated, total=False):
     channel_axis: int
     eps: float
-    activation: Activation
     skip: Array
     dtype: DType
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pynorm import _core
-from pynorm._binding._results import Array, DType, Outputs
+from pynorm._binding._results import Activation, Array, DType, Outputs
 
 
 def quantized_rms_norm(
@@ -17,6 +17,8 @@ def quantized_rms_norm(
     block: int | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     total_dtype: DType = None,
     out: Outputs = None,
     return_stats: bool = False,
@@ -26,13 +28,24 @@ def quantized_rms_norm(
     `dtype` is "int8", whose limit is 127, or "float8_e4m3fn", whose limit is 448. The scale is
     max|y| / limit, in float32, for each row or each `block` values of it. A given `scale`, one
     value, is used instead and returned as it is. With a `residual`, y is that of `add_rms_norm`.
+    An `activation` comes before the rounding.
     Returns q and scale, then total if there is a residual; `out` has an entry for each.
 
     >>> pynorm.quantized_rms_norm([[1.0, 7.0]], [1.0, 127 / 1.4], dtype="int8", eps=0)
     (array([[  0, 127]], dtype=int8), array([[1.]], dtype=float32))
     """
-    norm = _core.rms(-1, eps, weight_offset, None, total_dtype).quantized(dtype, block)
-    return norm.forward(x, out, return_stats, weight, bias, residual, scale=scale)
+    norm = _core.norm(
+        "rms",
+        eps,
+        weight_offset=weight_offset,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=dtype,
+        quantizes=True,
+        block=block,
+    )
+    return norm.forward(x, out, return_stats, weight, bias, residual=residual, fixed_scale=scale)
 
 
 def quantized_layer_norm(
@@ -46,6 +59,8 @@ def quantized_layer_norm(
     block: int | None = None,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     total_dtype: DType = None,
     out: Outputs = None,
     return_stats: bool = False,
@@ -55,5 +70,15 @@ def quantized_layer_norm(
     >>> pynorm.quantized_layer_norm([1.0, 3.0], dtype="int8", scale=0.125, eps=0)
     (array([-8,  8], dtype=int8), 0.125)
     """
-    norm = _core.layer(-1, eps, weight_offset, None, total_dtype).quantized(dtype, block)
-    return norm.forward(x, out, return_stats, weight, bias, residual, scale=scale)
+    norm = _core.norm(
+        "layer",
+        eps,
+        weight_offset=weight_offset,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=dtype,
+        quantizes=True,
+        block=block,
+    )
+    return norm.forward(x, out, return_stats, weight, bias, residual=residual, fixed_scale=scale)

@@ -31,6 +31,7 @@ def sync_batch_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     skip: Array | None = None,
     dtype: DType = None,
     out: Array | None = None,
@@ -50,9 +51,28 @@ def sync_batch_norm(
     ...     list(pool.map(forward, pynorm.distributed.thread_communicators(2), [[[1.0]], [[3.0]]]))
     [array([[-1.]]), array([[1.]])]
     """
-    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
+    norm = _core.norm(
+        "batch",
+        eps,
+        training=training,
+        channel_axis=channel_axis,
+        activation=activation,
+        momentum=momentum,
+        unbiased=unbiased,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
     norm.synchronize(Link(comm, key, backward=False), comm.size)
-    return norm.forward(x, out, return_stats, weight, bias, None, running_mean, running_var, skip)
+    return norm.forward(
+        x,
+        out,
+        return_stats,
+        weight,
+        bias,
+        running_mean=running_mean,
+        running_var=running_var,
+        skip=skip,
+    )
 
 
 def sync_batch_norm_backward(
@@ -68,6 +88,7 @@ def sync_batch_norm_backward(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     skip: Array | None = None,
     dtype: DType = None,
     needs: Needs = ALL,
@@ -85,6 +106,14 @@ def sync_batch_norm_backward(
     >>> pynorm.sync_batch_norm_backward([[2.0], [5.0]], x, stats, **layer).dweight
     array([3.])
     """
-    norm = _core.batch(training, channel_axis, eps, activation, dtype=dtype)
+    norm = _core.norm(
+        "batch",
+        eps,
+        training=training,
+        channel_axis=channel_axis,
+        activation=activation,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
     norm.synchronize(Link(comm, key, backward=True), comm.size)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, None, skip)
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, skip=skip)

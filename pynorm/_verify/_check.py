@@ -39,6 +39,9 @@ _CALLS: list[tuple[str, _Shapes, dict[str, Any]]] = [
     ("gated_rms_norm", _GATED, {"activation": "sigmoid"}),
     ("quantized_layer_norm", {"residual": _SHAPE, **_ALONG}, {"dtype": "int8"}),
     ("quantized_rms_norm", {"weight": (41,)}, {"dtype": "float8_e4m3fn"}),
+    ("rms_norm", _ACROSS, {"axis": 1, "activation": "silu"}),
+    ("layer_norm", {"weight": (12, 1, 41), "bias": (37, 1)}, {"activation": "leaky_relu"}),
+    ("layer_norm", {"weight": (12, 37, 1), "bias": (37, 1)}, {"activation": "gelu"}),
     ("group_norm", {"weight": (3, 12, 1, 1), "bias": (3, 12, 1, 1)}, {"num_groups": 4}),
     *(
         ("batch_norm", {"skip": _SHAPE, **_ACROSS}, {"training": True, "activation": activation})

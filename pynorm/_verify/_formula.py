@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pynorm._binding._results import Array, Axis, DType, Stats
-from pynorm._verify._stages import ACTIVATIONS, sigmoid
+from pynorm._verify._stages import activation_and_slope, sigmoid
 
 _PREFIXES = ("quantized_", "gated_", "add_", "sync_")
 
@@ -31,6 +31,7 @@ class Formula:
         num_groups: int | None = None,
         channel_axis: int = 1,
         activation: str | None = None,
+        negative_slope: float = 0.01,
         training: bool = True,
         comm: Any = None,
         key: str = "",
@@ -60,7 +61,8 @@ class Formula:
             self.axes = tuple(sorted(int(a) % x.ndim for a in np.atleast_1d(axis)))
         self.skip = None if skip is None else self._arranged(skip)
         self.gate = None if gate is None else self._arranged(gate)
-        self.function, self.slope = ACTIVATIONS[activation]
+        self.function, self.slope = activation_and_slope(activation, negative_slope)
+        self.keeps_sign = activation == "leaky_relu" and negative_slope >= 0
         self.x = self.ungated = self._arranged(x)
         if gate_first:
             self.x = self.x * self.function(self.gate)
@@ -112,7 +114,7 @@ class Formula:
     ) -> tuple[dict[str, Array | None], dict[str, float]]:
         """The gradients by name, and the size of the terms that make up each.
 
-        ReLU's slope follows `y` if that is given.
+        The slope of a ReLU follows `y`, if that is given and shows the sign of its argument.
         """
         rstd = self._statistic(stats[1])
         standard = self.x if from_output else self._standardized(stats)
@@ -121,7 +123,7 @@ class Formula:
         if self.activation == "relu":
             dz = np.where(self.slope(z if y is None else self._arranged(y)), dy, 0)
         elif self.gate is None:
-            dz = dy * self.slope(z)
+            dz = dy * self.slope(self._arranged(y) if self.keeps_sign and y is not None else z)
         elif not self.gate_first:
             dz = dy * self.function(self.gate)
         dx = self._through_statistics(dz * self.weight, standard, rstd)

@@ -48,15 +48,20 @@ def _tanh_density(z: Array) -> Array:
 
 _Pointwise = Callable[[Array], Array]
 
-# Each function, and its slope.
-ACTIVATIONS: dict[str | None, tuple[_Pointwise, _Pointwise]] = {
-    None: (lambda z: z, np.ones_like),
-    "relu": (lambda z: np.maximum(z, 0), lambda z: ~(z <= 0)),
-    "sigmoid": (sigmoid, lambda z: sigmoid(z) * sigmoid(-z)),
-    "silu": (lambda z: z * sigmoid(z), lambda z: sigmoid(z) * (1 + z * sigmoid(-z))),
-    "gelu": (lambda z: z * _normal_cdf(z), lambda z: _normal_cdf(z) + z * _normal_density(z)),
-    "gelu_tanh": (lambda z: z * _tanh_cdf(z), lambda z: _tanh_cdf(z) + z * _tanh_density(z)),
-}
+
+def activation_and_slope(name: str | None, negative_slope: float) -> tuple[_Pointwise, _Pointwise]:
+    return {
+        None: (lambda z: z, np.ones_like),
+        "relu": (lambda z: np.maximum(z, 0), lambda z: ~(z <= 0)),
+        "leaky_relu": (
+            lambda z: np.where(z <= 0, negative_slope * z, z),
+            lambda z: np.where(z <= 0, negative_slope, 1),
+        ),
+        "sigmoid": (sigmoid, lambda z: sigmoid(z) * sigmoid(-z)),
+        "silu": (lambda z: z * sigmoid(z), lambda z: sigmoid(z) * (1 + z * sigmoid(-z))),
+        "gelu": (lambda z: z * _normal_cdf(z), lambda z: _normal_cdf(z) + z * _normal_density(z)),
+        "gelu_tanh": (lambda z: z * _tanh_cdf(z), lambda z: _tanh_cdf(z) + z * _tanh_density(z)),
+    }[name]
 
 
 def scales_of(y: Array, dtype: str, block: int | None) -> Array:

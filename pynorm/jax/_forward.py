@@ -39,7 +39,7 @@ def forward(
     """`optional` has the other inputs, by their names in the core's table."""
     inputs = {"x": as_array("x", x)}
     inputs |= {name: as_array(name, value) for name, value in optional.items() if value is not None}
-    for name in inputs.keys() & {*RUNNING, "scale"}:
+    for name in inputs.keys() & {*RUNNING, "fixed_scale"}:
         inputs[name] = jax.lax.stop_gradient(inputs[name])
     call = Call(_core.xla_options(norm, inputs["x"].ndim), results)
     if call.uses_batch_statistics and (ranks := ranks_along(axis_name)):

@@ -20,6 +20,8 @@ def layer_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     dtype: DType = None,
 ) -> Array:
     """y = (x - mean) * rstd * weight + bias, over `axis`. See `pynorm.layer_norm`.
@@ -27,7 +29,15 @@ def layer_norm(
     >>> pynorm.jax.layer_norm([1.0, 3.0], eps=0)
     Array([-1.,  1.], dtype=float32)
     """
-    norm = _core.layer(axis, eps, weight_offset, dtype)
+    norm = _core.norm(
+        "layer",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
     return forward(norm, (Y,), x, weight=weight, bias=bias)[Y]
 
 
@@ -38,6 +48,8 @@ def rms_norm(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     bias: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
@@ -46,7 +58,15 @@ def rms_norm(
     >>> pynorm.jax.rms_norm([2.0, -2.0], [1.0, 3.0], eps=0)
     Array([ 1., -3.], dtype=float32)
     """
-    norm = _core.rms(axis, eps, weight_offset, dtype)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
     return forward(norm, (Y,), x, weight=weight, bias=bias)[Y]
 
 
@@ -63,7 +83,8 @@ def l2_normalize(
     >>> pynorm.jax.l2_normalize([0.0, 4.0], eps=0)
     Array([0., 1.], dtype=float32)
     """
-    return forward(_core.l2(axis, eps, eps_mode, dtype), (Y,), x)[Y]
+    norm = _core.norm("l2", eps, axis=axis, eps_mode=eps_mode, dtype=dtype)
+    return forward(norm, (Y,), x)[Y]
 
 
 def add_layer_norm(
@@ -75,6 +96,8 @@ def add_layer_norm(
     axis: Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     dtype: DType = None,
     total_dtype: DType = None,
 ) -> tuple[Array, Array]:
@@ -83,7 +106,16 @@ def add_layer_norm(
     >>> pynorm.jax.add_layer_norm([1.0, 1.0], [0.0, 2.0], eps=0)
     (Array([-1.,  1.], dtype=float32), Array([1., 3.], dtype=float32))
     """
-    norm = _core.layer(axis, eps, weight_offset, dtype, total_dtype)
+    norm = _core.norm(
+        "layer",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
     return _added(norm, x, residual, weight, bias)
 
 
@@ -95,6 +127,8 @@ def add_rms_norm(
     axis: Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     bias: ArrayLike | None = None,
     dtype: DType = None,
     total_dtype: DType = None,
@@ -104,7 +138,16 @@ def add_rms_norm(
     >>> pynorm.jax.add_rms_norm([1.0, 0.0], [1.0, 2.0], eps=0)
     (Array([1., 1.], dtype=float32), Array([2., 2.], dtype=float32))
     """
-    norm = _core.rms(axis, eps, weight_offset, dtype, total_dtype)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
     return _added(norm, x, residual, weight, bias)
 
 
@@ -131,7 +174,15 @@ def gated_rms_norm(
     >>> pynorm.jax.gated_rms_norm([2.0, -2.0], [0.0, 0.0], eps=0, activation="sigmoid")
     Array([ 0.5, -0.5], dtype=float32)
     """
-    norm = _core.rms(axis, eps, weight_offset, dtype).gated(activation, gate_first)
+    norm = _core.norm(
+        "rms",
+        eps,
+        axis=axis,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        gate_activation=activation,
+        gate_first=gate_first,
+    )
     return forward(norm, (Y,), x, weight=weight, gate=as_array("gate", gate))[Y]
 
 
@@ -146,6 +197,8 @@ def quantized_rms_norm(
     block: int | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     total_dtype: DType = None,
 ) -> tuple[Array, ...]:
     """An 8-bit RMS norm, its scale, and any total. See `pynorm.quantized_rms_norm`.
@@ -153,7 +206,17 @@ def quantized_rms_norm(
     >>> pynorm.jax.quantized_rms_norm([2.0, 2.0], [5.0, 127.0], dtype="int8", eps=0)
     (Array([  5, 127], dtype=int8), Array([1.], dtype=float32))
     """
-    norm = _core.rms(-1, eps, weight_offset, None, total_dtype).quantized(dtype, block)
+    norm = _core.norm(
+        "rms",
+        eps,
+        weight_offset=weight_offset,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=dtype,
+        quantizes=True,
+        block=block,
+    )
     return _quantized(norm, x, weight, bias, residual, scale)
 
 
@@ -168,6 +231,8 @@ def quantized_layer_norm(
     block: int | None = None,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     total_dtype: DType = None,
 ) -> tuple[Array, ...]:
     """An 8-bit layer norm, its scale, and any total. See `pynorm.quantized_layer_norm`.
@@ -175,7 +240,17 @@ def quantized_layer_norm(
     >>> pynorm.jax.quantized_layer_norm([1.0, 3.0], dtype="int8", scale=0.125, eps=0)[0]
     Array([-8,  8], dtype=int8)
     """
-    norm = _core.layer(-1, eps, weight_offset, None, total_dtype).quantized(dtype, block)
+    norm = _core.norm(
+        "layer",
+        eps,
+        weight_offset=weight_offset,
+        total_dtype=total_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=dtype,
+        quantizes=True,
+        block=block,
+    )
     return _quantized(norm, x, weight, bias, residual, scale)
 
 
@@ -185,7 +260,9 @@ def _quantized(
     given = {} if scale is None else {SCALE: as_array("scale", scale)}
     returned = (Y, SCALE) if residual is None else (Y, SCALE, TOTAL)
     written = tuple(name for name in returned if name not in given)
-    results = forward(norm, written, x, weight=weight, bias=bias, residual=residual, scale=scale)
+    results = forward(
+        norm, written, x, weight=weight, bias=bias, residual=residual, fixed_scale=given.get(SCALE)
+    )
     return tuple({**results, **given}[name] for name in returned)
 
 
@@ -198,6 +275,7 @@ def group_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: ArrayLike | None = None,
     dtype: DType = None,
@@ -207,7 +285,16 @@ def group_norm(
     >>> pynorm.jax.group_norm([[1.0, 3.0, 9.0, 5.0]], 2, eps=0, activation="relu")
     Array([[0., 1., 1., 0.]], dtype=float32)
     """
-    norm = _core.group(num_groups, channel_axis, eps, activation, weight_offset, dtype)
+    norm = _core.norm(
+        "group",
+        eps,
+        num_groups=num_groups,
+        channel_axis=channel_axis,
+        activation=activation,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
     return forward(norm, (Y,), x, weight=weight, bias=bias, skip=skip)[Y]
 
 
@@ -219,6 +306,7 @@ def instance_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: ArrayLike | None = None,
     dtype: DType = None,
@@ -228,7 +316,15 @@ def instance_norm(
     >>> pynorm.jax.instance_norm([[[1.0, 3.0]]], eps=0)
     Array([[[-1.,  1.]]], dtype=float32)
     """
-    norm = _core.instance(channel_axis, eps, activation, weight_offset, dtype)
+    norm = _core.norm(
+        "instance",
+        eps,
+        channel_axis=channel_axis,
+        activation=activation,
+        weight_offset=weight_offset,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
     return forward(norm, (Y,), x, weight=weight, bias=bias, skip=skip)[Y]
 
 
@@ -245,6 +341,7 @@ def batch_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     skip: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Any:
@@ -256,7 +353,17 @@ def batch_norm(
     >>> pynorm.jax.batch_norm([[1.0], [3.0]], training=True, running_mean=[0.0])[1]
     Array([0.2], dtype=float32)
     """
-    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
+    norm = _core.norm(
+        "batch",
+        eps,
+        training=training,
+        channel_axis=channel_axis,
+        activation=activation,
+        momentum=momentum,
+        unbiased=unbiased,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
     running = {"running_mean": running_mean, "running_var": running_var}
     return _batch_norm(norm, x, training, running, weight=weight, bias=bias, skip=skip)
 
@@ -275,6 +382,7 @@ def sync_batch_norm(
     channel_axis: int = 1,
     eps: float = 1e-5,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     skip: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Any:
@@ -290,7 +398,17 @@ def sync_batch_norm(
     """
     if axis_name is None:
         raise TypeError("axis_name must name an axis of shard_map, pmap or vmap, got None")
-    norm = _core.batch(training, channel_axis, eps, activation, momentum, unbiased, dtype)
+    norm = _core.norm(
+        "batch",
+        eps,
+        training=training,
+        channel_axis=channel_axis,
+        activation=activation,
+        momentum=momentum,
+        unbiased=unbiased,
+        dtype=dtype,
+        negative_slope=negative_slope,
+    )
     running = {"running_mean": running_mean, "running_var": running_var}
     others = {"weight": weight, "bias": bias, "skip": skip, "axis_name": axis_name}
     return _batch_norm(norm, x, training, running, **others)

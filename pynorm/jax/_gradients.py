@@ -28,12 +28,12 @@ def forward_and_save(call: Call, inputs: Arrays) -> tuple[Arrays, dict[str, jax.
 
 def gradients(call: Call, inputs: Arrays, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
     """From a backward call's inputs, the gradients of the forward call's, in the dtypes wanted."""
-    sources = {name: "out (dx)" if name == "residual" else f"out (d{name})" for name in wanted}
+    sources = {name: "dx" if name == "residual" else f"d{name}" for name in wanted}
     copy_dtype = None
     for name in "x", "residual":  # these share dx, which has the dtype of their total
         if name in wanted and wanted[name] != inputs["x"].dtype and not copy_dtype:
             sources[name], copy_dtype = "dx_copy", wanted[name].name
-    results = dict.fromkeys(["out (dx)"] * bool(copy_dtype) + [*sources.values()])
+    results = dict.fromkeys(["dx"] * bool(copy_dtype) + [*sources.values()])
     found = run(call.but(backward=True, results=tuple(results), copy_dtype=copy_dtype), inputs)
     return {name: found[source].astype(wanted[name]) for name, source in sources.items()}
 

@@ -42,7 +42,7 @@ def _batched(
 
 
 def _can_join(call: Call, each: Arrays) -> bool:
-    if call.repeats or call.operator == "batch" or "scale" in each:
+    if call.repeats or call.operator == "batch" or "fixed_scale" in each:
         return False
     if call.operator not in _PER_SAMPLE:
         return True
@@ -62,7 +62,8 @@ def _joined(call: Call, each: Arrays, shared: Arrays) -> dict[str, jax.Array]:
         """Those that make a parameter broadcast against x."""
         if name not in each or call.rows[name].rule != "parameter":
             return []
-        present = call.axes_in_x(name, each[name].ndim - 1, ndim)
+        own, plain = each[name].ndim - 1, call.parameter_axes(ndim)
+        present = plain if own == len(plain) else range(ndim - own, ndim)
         return [1 + axis for axis in range(ndim) if axis not in present]
 
     inputs = {n: jnp.expand_dims(a, absent_axes(n)).squeeze(replaced) for n, a in each.items()}

@@ -100,7 +100,7 @@ def GroupNorm(
     >>> pynorm.mxnet.GroupNorm([[[1.0], [5.0]]], [3.0], [0.0], eps=0).ravel()
     array([-3.,  3.])
     """
-    norm = _core.group(num_groups, 1, eps, None)
+    norm = _core.norm("group", eps, num_groups=num_groups)
     shape = shape_with_axes("data", data, 3, "GroupNorm")
     expect_shape((num_groups,), gamma=gamma, beta=beta)
     if not output_mean_var:
@@ -243,12 +243,14 @@ def SyncBatchNorm(
     channels = shape_with_axes("data", data, 2, "SyncBatchNorm")[1:2]
     expect_shape(channels, gamma=gamma, beta=beta, moving_mean=moving_mean, moving_var=moving_var)
     training = bool(is_train) and not use_global_stats
-    norm = _core.batch(training, 1, eps, None, 1 - float(momentum), False)
+    norm = _core.norm("batch", eps, training=training, momentum=1 - float(momentum), unbiased=False)
     if comm is not None:
         norm.synchronize(Link(comm, key, backward=False), comm.size)
     norm.returns_variance = reports = bool(output_mean_var or debug)
     weight = None if fix_gamma else gamma
-    results = norm.forward(data, None, reports, weight, beta, None, moving_mean, moving_var)
+    results = norm.forward(
+        data, None, reports, weight, beta, running_mean=moving_mean, running_var=moving_var
+    )
     if not reports:
         return results
     out, stats, var = results
@@ -287,7 +289,7 @@ def SyncBatchNorm_backward(
     shape = shape_with_axes("data", data, 2, "SyncBatchNorm")
     expect_shape(shape, out_grad=out_grad)
     expect_shape(shape[1:2], gamma=gamma, mean=mean, var=var)
-    norm = _core.batch(bool(is_train) and not use_global_stats, 1, eps, None)
+    norm = _core.norm("batch", eps, training=bool(is_train) and (not use_global_stats))
     if comm is not None:
         norm.synchronize(Link(comm, key, backward=True), comm.size)
     stats, keywords = Stats(mean, rstd_from(var, eps)), gradient_keywords(req, out)

@@ -13,7 +13,6 @@ from pynorm.torch._checks import as_dtype
 from pynorm.torch._composite import compose
 from pynorm.torch._conventions import batch_norm_format, result_dtype, suggested_format
 from pynorm.torch._dispatch import run
-from pynorm.torch._formula import widened
 from pynorm.torch._norm import Norm
 from pynorm.torch._route import forward_route
 
@@ -26,6 +25,7 @@ def group_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Tensor | None = None,
     dtype: Any = None,
@@ -44,10 +44,18 @@ def group_norm(
     layout = suggested_format(input) if route else preserve_format
     dtype = result_dtype("group_norm", input, dtype)
     norm = Norm(
-        "group", eps, (1,), layout, weight_offset, activation, num_groups, True, 0.0, None, dtype
+        "group",
+        eps,
+        (1,),
+        layout,
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
+        num_groups=num_groups,
+        dtype=dtype,
     )
     is_usual = route and _are_per_channel(input, weight, bias) and input.numel() != num_groups
-    if route and is_usual and (y := run(route, norm, input, weight, bias, skip)) is not None:
+    if route and is_usual and (y := run(route, norm, input, weight, bias, skip=skip)) is not None:
         return y
     return _in_pytorch(norm, input, weight, bias, skip)
 
@@ -63,6 +71,7 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     skip: Tensor | None = None,
     dtype: Any = None,
 ) -> Tensor:
@@ -81,9 +90,28 @@ def batch_norm(
     layout = batch_norm_format(input) if route else preserve_format
     dtype = None if dtype is None else as_dtype("dtype", dtype)
     step = momentum if training else 0.0
-    norm = Norm("batch", eps, (1,), layout, 0.0, activation, 1, training, step, None, dtype)
+    norm = Norm(
+        "batch",
+        eps,
+        (1,),
+        layout,
+        activation=activation,
+        negative_slope=negative_slope,
+        training=training,
+        momentum=step,
+        dtype=dtype,
+    )
     if route and _is_usual_batch(input, running_mean, running_var, training, eps):
-        y = run(route, norm, input, weight, bias, skip, running_mean, running_var)
+        y = run(
+            route,
+            norm,
+            input,
+            weight,
+            bias,
+            skip=skip,
+            running_mean=running_mean,
+            running_var=running_var,
+        )
         if y is not None:
             return y
     return _in_pytorch(norm, input, weight, bias, skip, running_mean, running_var)
@@ -100,6 +128,7 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     activation: Activation = None,
+    negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Tensor | None = None,
     dtype: Any = None,
@@ -117,15 +146,26 @@ def instance_norm(
     """
     route = forward_route(input, weight, bias, skip, running_mean, running_var)
     dtype = None if dtype is None else as_dtype("dtype", dtype)
-    options = (weight_offset, activation, 1, use_input_stats, momentum, None, dtype)
-    norm, y = Norm("instance", eps, (1,), contiguous_format, *options), None
+    norm = Norm(
+        "instance",
+        eps,
+        (1,),
+        contiguous_format,
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
+        training=use_input_stats,
+        momentum=momentum,
+        dtype=dtype,
+    )
+    y = None
     if route and _are_per_channel(input, weight, bias):
         if use_input_stats and math.prod(input.shape[2:]) == 1:
             pass  # which PyTorch refuses
         elif use_input_stats and (
             (running_mean is None and running_var is None) or input.numel() == 0
         ):
-            y = run(route, norm, input, weight, bias, skip)
+            y = run(route, norm, input, weight, bias, skip=skip)
         elif running_mean is not None and running_var is not None:
             y = _as_batch_norm(route, norm, input, weight, bias, skip, running_mean, running_var)
     if y is not None:
@@ -133,7 +173,14 @@ def instance_norm(
     return _in_pytorch(norm, input, weight, bias, skip, running_mean, running_var)
 
 
-def _in_pytorch(norm: Norm, x: Tensor, *tensors: Tensor | None) -> Tensor:
+def _in_pytorch(
+    norm: Norm,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    skip: Tensor | None,
+    *running: Tensor | None,
+) -> Tensor:
     def function(x: Tensor, weight: Tensor | None, bias: Tensor | None, *running: Any) -> Tensor:
         if norm.kind == "group":
             return F.group_norm(x, norm.num_groups, weight, bias, norm.eps)
@@ -141,7 +188,7 @@ def _in_pytorch(norm: Norm, x: Tensor, *tensors: Tensor | None) -> Tensor:
         mean, var = running
         return theirs(x, mean, var, weight, bias, norm.training, norm.momentum, norm.eps)
 
-    return compose(function, norm, x, *tensors)
+    return compose(function, norm, x, weight, bias, *running, skip=skip)
 
 
 def _are_per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
@@ -180,13 +227,20 @@ def _as_batch_norm(
     """An instance norm with running statistics, which the kernels have in batch norm alone."""
     if not running_mean.shape == running_var.shape == (x.shape[1],):
         return None
-    if weight is not None and norm.weight_offset:
-        weight = widened(weight) + norm.weight_offset
     if not norm.training:
         if not _is_usual_batch(x, running_mean, running_var, False, norm.eps):
             return None
-        norm = norm._replace(kind="batch", weight_offset=0.0, momentum=0.0)
-        return run(route, norm, x, weight, bias, skip, running_mean, running_var)
+        norm = norm._replace(kind="batch", momentum=0.0)
+        return run(
+            route,
+            norm,
+            x,
+            weight,
+            bias,
+            skip=skip,
+            running_mean=running_mean,
+            running_var=running_var,
+        )
     if (
         norm.broadcasts(weight)
         or norm.broadcasts(bias)
@@ -194,7 +248,7 @@ def _as_batch_norm(
     ):
         return None
     # One sample that has every sample's channels.
-    norm, shape = norm._replace(kind="batch", weight_offset=0.0), x.shape[:2]
+    norm, shape = norm._replace(kind="batch"), x.shape[:2]
     weight, bias = (
         None if each is None else each.expand(shape).flatten() for each in (weight, bias)
     )
@@ -202,7 +256,8 @@ def _as_batch_norm(
         moved = torch.stack([running_mean.expand(shape), running_var.expand(shape)]).double()
     sample = x.reshape(1, shape[0] * shape[1], -1)
     skip = None if skip is None else skip.reshape(sample.shape)
-    y = run(route, norm, sample, weight, bias, skip, *moved.flatten(1))
+    means, variances = moved.flatten(1)
+    y = run(route, norm, sample, weight, bias, skip=skip, running_mean=means, running_var=variances)
     if y is None:
         return None
     with torch.no_grad():

@@ -1,4 +1,7 @@
-"""The core's checks of the fused forms, for the calls that it does not see or sees too late."""
+"""Checks for the calls that the core does not see, or sees too late. It supplies the rules.
+
+Lengths may be symbolic, so they are compared here, as the core says which must agree.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,9 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pynorm import _core
 from pynorm.torch._formula import ACTIVATIONS
-from pynorm.torch._norm import CHANNEL_KINDS, Norm
-from pynorm.torch._tensors import DTYPES
+from pynorm.torch._norm import CHANNEL_KINDS, Norm, Operands
+from pynorm.torch._tensors import DTYPES, constant_in_graphs, has_kernels
+
+_LARGEST_SLOPE = torch.finfo(torch.float32).max
 
 
 def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
@@ -17,8 +23,10 @@ def check_choice(name: str, value: object, choices: Collection[str | None]) -> N
         raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")
 
 
-def check_activation(activation: str | None) -> None:
+def check_activation(activation: str | None, negative_slope: float) -> None:
     check_choice("activation", activation, (None, *ACTIVATIONS))
+    if not abs(negative_slope) <= _LARGEST_SLOPE:
+        raise ValueError(f"negative_slope must be finite in float32, got {negative_slope}")
 
 
 def as_dtype(name: str, value: Any, choices: Sequence[torch.dtype] = DTYPES) -> torch.dtype:
@@ -43,48 +51,121 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
 
-def fits(norm: Norm, x: Tensor, parameter: Tensor) -> bool:
-    """Whether a weight or a bias may have this shape."""
-    if not norm.broadcasts(parameter):
-        return parameter.shape == tuple(x.shape[axis] for axis in norm.axes)
-    first = x.dim() - parameter.dim()
-    if first < 0:
-        return False
-    may_vary = _varying_axes(norm, x)
-    return all(
-        length == 1 or (axis in may_vary and length == x.shape[axis])
-        for axis, length in enumerate(parameter.shape, first)
+@constant_in_graphs
+def axes_in_x(
+    kind: str, axes: tuple[int, ...], name: str, x_ndim: int, ndim: int
+) -> tuple[int | None, ...]:
+    """For each axis of an operand, the axis of x whose length it has, or None for a length of 1."""
+    return tuple(_core.axes_in_x(_core.norm(kind, 0.0, axis=axes), False, name, x_ndim, ndim))
+
+
+def _fits(norm: Norm, x: Tensor, name: str, operand: Tensor) -> bool:
+    axes = axes_in_x(norm.kind, tuple(norm.axes), name, x.dim(), operand.dim())
+    broadcasts = name in ("weight", "bias") and norm.broadcasts(operand)
+    return len(axes) == operand.dim() and all(
+        (broadcasts and length == 1) or (axis is not None and length == x.shape[axis])
+        for axis, length in zip(axes, operand.shape, strict=True)
     )
 
 
-def _varying_axes(norm: Norm, x: Tensor) -> Sequence[int]:
-    if norm.kind not in CHANNEL_KINDS:
-        return tuple(range(x.dim()))
-    return (1,) if norm.kind == "batch" else (0, 1)
+def _describe(norm: Norm, inputs: dict[str, tuple[torch.dtype, int]]) -> dict[str, Any]:
+    """The core's answer for inputs of these dtypes and numbers of axes, with every length 1."""
+    core = _core.autograd_norm(norm._replace(eps=0.0, num_groups=1, momentum=0.0))
+    described = {n: (str(d).removeprefix("torch."), (1,) * ndim) for n, (d, ndim) in inputs.items()}
+    results = ["y", "total"] if "residual" in inputs else ["y"]
+    return _core.describe(core, False, described, results, norm.kind == "batch")
+
+
+def result_dtypes(norm: Norm, inputs: Operands) -> dict[str, torch.dtype]:
+    """Of y and any total. Raises what the core would, whatever the lengths."""
+    given = {name: (each.dtype, each.dim()) for name, each in inputs.items() if each is not None}
+    return {name: getattr(torch, dtype) for name, (dtype, _) in _describe(norm, given).items()}
+
+
+@constant_in_graphs
+def _refusal(
+    kind: str,
+    axes: tuple[int, ...],
+    activation: str | None,
+    gate_activation: str | None,
+    has_offset: bool,
+    training: bool,
+    inputs: tuple[tuple[str, int], ...],
+) -> str:
+    """What the core has against these stages together, if anything."""
+    norm = Norm(
+        kind,
+        0.0,
+        axes,
+        weight_offset=float(has_offset),
+        activation=activation,
+        training=training,
+        gate_activation=gate_activation,
+    )
+    try:
+        _describe(norm, {name: (torch.float32, ndim) for name, ndim in inputs})
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def accepts(
+    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, operands: Operands
+) -> bool:
+    """A running graph cannot decline, so what the core would refuse is told apart beforehand."""
+    named = {"x": x, "weight": weight, "bias": bias, **operands}
+    given = {name: each for name, each in named.items() if each is not None}
+    if not has_kernels(x.device) or not all(
+        each.device == x.device and each.dtype in DTYPES for each in given.values()
+    ):
+        return False
+    stages = (
+        norm.activation,
+        norm.gate_activation,
+        bool(norm.weight_offset != 0),
+        bool(norm.training),
+    )
+    ndims = tuple([(name, each.dim()) for name, each in given.items()])
+    if _refusal(norm.kind, tuple(norm.axes), *stages, ndims):
+        return False
+    # The rest turns on values that may be symbolic.
+    if norm.kind == "group" and (norm.num_groups <= 0 or x.shape[1] % norm.num_groups != 0):
+        return False
+    updates = "running_var" in given and norm.training and norm.process_group is None
+    return (
+        norm.eps >= 0
+        and abs(norm.negative_slope) <= _LARGEST_SLOPE
+        and not (updates and x.numel() == x.shape[1])
+        and all(_fits(norm, x, name, each) for name, each in given.items())
+    )
 
 
 def check_operands(
-    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None
+    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, operands: Operands
 ) -> None:
     """PyTorch's elementary operations would convert or broadcast what is refused here."""
-    named = {"input": x, "weight": weight, "bias": bias, norm.name_of_other(): other}
-    for name, each in named.items():
-        if each is not None:
-            check_tensor(name, each)
-            if not (each.is_floating_point() or each.is_complex()):
-                raise TypeError(f"{name} must have a floating-point dtype, got {each.dtype}")
+    named = {"weight": weight, "bias": bias, **operands}
+    given = {name: each for name, each in named.items() if each is not None}
+    for name, each in {"input": x, **given}.items():
+        check_tensor(name, each)
+        if not (each.is_floating_point() or each.is_complex()):
+            raise TypeError(f"{name} must have a floating-point dtype, got {each.dtype}")
     if norm.kind in CHANNEL_KINDS and x.dim() < 2:
         raise ValueError(f"input must have a batch axis and channels, got {tuple(x.shape)}")
-    for name, each in ("weight", weight), ("bias", bias):
-        if each is not None and not fits(norm, x, each):
-            limit = f", varying along axes {_varying_axes(norm, x)} only"
-            raise ValueError(
-                f"{name} has shape {tuple(each.shape)}, but must have "
-                f"{tuple(x.shape[axis] for axis in norm.axes)}, or more axes and broadcast against "
-                f"the input's {tuple(x.shape)}{limit if norm.kind in CHANNEL_KINDS else ''}"
-            )
-    if other is not None and other.shape != x.shape:
-        raise ValueError(
-            f"{norm.name_of_other()} has shape {tuple(other.shape)}, but must have "
-            f"{tuple(x.shape)}, the shape of the input"
+    for name, each in given.items():
+        if not _fits(norm, x, name, each):
+            raise ValueError(f"{name} has shape {tuple(each.shape)}, but {_rule(norm, x, name)}")
+
+
+def _rule(norm: Norm, x: Tensor, name: str) -> str:
+    plain, free = (
+        tuple(
+            a for a in axes_in_x(norm.kind, tuple(norm.axes), name, x.dim(), ndim) if a is not None
         )
+        for ndim in (0, x.dim())
+    )
+    rule = f"must have {tuple(x.shape[axis] for axis in plain)}"
+    if name not in ("weight", "bias"):
+        return f"{rule}, the shape of the input"
+    rule += f", or more axes and broadcast against the input's {tuple(x.shape)}"
+    return f"{rule}, varying along axes {free} only" if norm.kind in CHANNEL_KINDS else rule

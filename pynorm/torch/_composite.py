@@ -9,7 +9,7 @@ from torch import Tensor
 from pynorm.torch import _formula
 from pynorm.torch._checks import check_activation, check_operands
 from pynorm.torch._conventions import HALVES, suggested_format
-from pynorm.torch._norm import Norm
+from pynorm.torch._norm import Norm, Operands
 from pynorm.torch._route import _is_transformed
 
 
@@ -19,20 +19,22 @@ def compose(
     x: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    other: Tensor | None = None,
     *running: Tensor | None,
+    **operands: Tensor | None,
 ) -> Tensor:
-    """y, from PyTorch's `function(x, weight, bias, *running)`. `other` is a skip or a gate."""
-    check_activation(norm.activation)
+    """y, from PyTorch's `function(x, weight, bias, *running)`, and any skip or gate."""
+    check_activation(norm.activation, norm.negative_slope)
     if isinstance(x, Tensor) and x.is_quantized:
         raise TypeError(
             f"input is quantized ({x.dtype}). PyTorch's eager quantization replaces only its own "
             "layers, so call pynorm.torch.revert(model) before preparing the model for it"
         )
-    if is_pytorchs_own(norm, x, weight, bias, other, *running):
-        return _formula.activate(function(x, weight, bias, *running), norm.activation)
-    check_operands(norm, x, weight, bias, other)
-    wide = _formula.before_statistics(norm, x, other)
+    if is_pytorchs_own(norm, x, weight, bias, operands, *running):
+        return _formula.activate(
+            function(x, weight, bias, *running), norm.activation, norm.negative_slope
+        )
+    check_operands(norm, x, weight, bias, operands)
+    wide = _formula.before_statistics(norm, x, operands)
     if (
         norm.broadcasts(weight)
         or norm.broadcasts(bias)
@@ -43,7 +45,7 @@ def compose(
         if weight is not None and norm.weight_offset:
             weight = _formula.widened(weight) + norm.weight_offset
         y = _tracked(function, norm, wide, weight, bias, running)
-    y = _formula.after_affine(norm, y, other).to(norm.dtype or x.dtype)
+    y = _formula.after_affine(norm, y, operands).to(norm.dtype or x.dtype)
     return laid_out(y, x, norm.memory_format)
 
 
@@ -61,10 +63,12 @@ def laid_out(y: Tensor, x: Tensor, memory_format: torch.memory_format) -> Tensor
 
 
 def is_pytorchs_own(
-    norm: Norm, x: Any, weight: Any, bias: Any, other: Tensor | None, *running: Any
+    norm: Norm, x: Any, weight: Any, bias: Any, operands: Operands, *running: Any
 ) -> bool:
     """Whether PyTorch's function takes the call as it is, or should be the one to refuse it."""
-    if other is not None or norm.dtype is not None or (norm.kind == "rms" and bias is not None):
+    if any(each is not None for each in operands.values()):
+        return False
+    if norm.dtype is not None or (norm.kind == "rms" and bias is not None):
         return False
     if weight is not None and norm.weight_offset:
         return False

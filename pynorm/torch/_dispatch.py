@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pynorm.torch import _formula, _kernel, _operators
 from pynorm.torch._autograd import Normalize
+from pynorm.torch._checks import accepts
 from pynorm.torch._norm import Norm
 from pynorm.torch._stepping_aside import stays_in_graph
 from pynorm.torch._tensors import are_plain, expect_memory
@@ -23,33 +24,30 @@ def run(
     x: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    other: Tensor | None = None,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
+    **operands: Tensor | None,
 ) -> Any:
     """y, or (y, total) with a residual; None if the call is left to PyTorch after all."""
+    arguments = (norm, x, weight, bias, operands)
     if route is _operators and is_dynamo_compiling():
-        arguments = (norm, x, weight, bias, other, running_mean, running_var)
-        if stays_in_graph(*arguments[:5]) and _operators.accepts(*arguments):
+        if stays_in_graph(*arguments) and accepts(*arguments):
             return _operators.normalize(*arguments)
         return None
     try:
         if route is not _kernel:
-            return Normalize.apply(x, weight, bias, other, (route, norm, running_mean, running_var))
+            return Normalize.apply(x, weight, bias, (route, norm, operands), *operands.values())
         if is_grad_enabled() and (
             x.requires_grad
             or (weight is not None and weight.requires_grad)
             or (bias is not None and bias.requires_grad)
-            or (other is not None and other.requires_grad)
+            or any(each is not None and each.requires_grad for each in operands.values())
         ):
-            return _apply(x, weight, bias, other, (route, norm, running_mean, running_var))
-        return _kernel.forward(norm, x, weight, bias, other, running_mean, running_var, False)
+            return _apply(x, weight, bias, (route, norm, operands), *operands.values())
+        return _kernel.forward(norm, x, weight, bias, operands, False)
     except (TypeError, ValueError):
         if norm.process_group is not None and (
-            route is _formula or are_plain(x, weight, bias, other, running_mean, running_var)
+            route is _formula or are_plain(x, weight, bias, *operands.values())
         ):
             raise  # the ranks may have met already, so this one must not try again
     # The core refuses before it writes. PyTorch then computes the call or raises its own error.
-    expect_memory(input=x, weight=weight, bias=bias, **{norm.name_of_other(): other})
-    expect_memory(running_mean=running_mean, running_var=running_var)
+    expect_memory(input=x, weight=weight, bias=bias, **operands)
     return None

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, contiguous_format, preserve_format
 
-from pynorm._binding._results import Axis, GateActivation
+from pynorm._binding._results import Activation, Axis, GateActivation
 from pynorm.torch._checks import check_choice, check_tensor, optional_dtype
 from pynorm.torch._composite import compose, laid_out
 from pynorm.torch._conventions import default_rms_eps, result_dtype, suggested_format
@@ -27,12 +27,15 @@ def layer_norm(
     *,
     axis: Axis | None = None,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     dtype: Any = None,
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * (weight + weight_offset) + bias, rounded once to `dtype`.
 
     As `torch.nn.functional.layer_norm`. `normalized_shape` holds the lengths of the last axes, or
-    of `axis`, an int or a tuple. A weight or bias with more axes broadcasts against the input.
+    of `axis`, an int or a tuple. A weight or bias with more axes broadcasts against the input. An
+    `activation`, as in `pynorm.layer_norm`, comes last.
 
     >>> import torch
     >>> from pynorm.torch.functional import layer_norm
@@ -44,7 +47,16 @@ def layer_norm(
     axes = _axes(input, normalized_shape, axis) if route else ()
     layout = contiguous_format if axis is None else preserve_format
     dtype = result_dtype("layer_norm", input, dtype)
-    norm = Norm("layer", eps, axes, layout, weight_offset, None, 1, True, 0.0, None, dtype)
+    norm = Norm(
+        "layer",
+        eps,
+        axes,
+        layout,
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=dtype,
+    )
     if route and axes and (y := run(route, norm, input, weight, bias)) is not None:
         return y
     return _in_pytorch(norm, input, normalized_shape, axis, weight, bias)
@@ -58,6 +70,8 @@ def rms_norm(
     *,
     axis: Axis | None = None,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     bias: Tensor | None = None,
     dtype: Any = None,
 ) -> Tensor:
@@ -76,7 +90,16 @@ def rms_norm(
     layout = suggested_format(input) if axes and axis is None else preserve_format
     eps = default_rms_eps(input) if eps is None else eps
     dtype = result_dtype("rms_norm", input, dtype)
-    norm = Norm("rms", eps, axes, layout, weight_offset, None, 1, True, 0.0, None, dtype)
+    norm = Norm(
+        "rms",
+        eps,
+        axes,
+        layout,
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=dtype,
+    )
     if route and axes and (y := run(route, norm, input, weight, bias)) is not None:
         return y
     return _in_pytorch(norm, input, normalized_shape, axis, weight, bias)
@@ -92,6 +115,8 @@ def add_layer_norm(
     *,
     axis: Axis | None = None,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     dtype: Any = None,
     total_dtype: Any = None,
 ) -> tuple[Tensor, Tensor]:
@@ -104,8 +129,16 @@ def add_layer_norm(
     >>> add_layer_norm(torch.tensor([1.0, 1.0]), torch.tensor([0.0, 2.0]), [2], eps=0)
     (tensor([-1.,  1.]), tensor([1., 3.]))
     """
-    options = (weight, bias, eps, axis, weight_offset, dtype, total_dtype)
-    return _add_norm("layer", input, residual, normalized_shape, *options)
+    norm = Norm(
+        "layer",
+        eps,
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=result_dtype("layer_norm", input, dtype),
+        total_dtype=optional_dtype("total_dtype", total_dtype),
+    )
+    return _add_norm(norm, input, residual, normalized_shape, axis, weight, bias)
 
 
 def add_rms_norm(
@@ -117,6 +150,8 @@ def add_rms_norm(
     *,
     axis: Axis | None = None,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     bias: Tensor | None = None,
     dtype: Any = None,
     total_dtype: Any = None,
@@ -129,8 +164,16 @@ def add_rms_norm(
     (tensor([0.2000, 1.4000]), tensor([1., 7.]))
     """
     eps = default_rms_eps(input) if eps is None else eps
-    options = (weight, bias, eps, axis, weight_offset, dtype, total_dtype)
-    return _add_norm("rms", input, residual, normalized_shape, *options)
+    norm = Norm(
+        "rms",
+        eps,
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=result_dtype("rms_norm", input, dtype),
+        total_dtype=optional_dtype("total_dtype", total_dtype),
+    )
+    return _add_norm(norm, input, residual, normalized_shape, axis, weight, bias)
 
 
 def gated_rms_norm(
@@ -164,12 +207,12 @@ def gated_rms_norm(
         default_rms_eps(input) if eps is None else eps,
         axes,
         contiguous_format if axis is None else preserve_format,
-        weight_offset,
+        weight_offset=weight_offset,
         dtype=result_dtype("rms_norm", input, dtype),
         gate_activation=activation,
         gate_first=gate_first,
     )
-    if route and axes and (y := run(route, norm, input, weight, None, gate)) is not None:
+    if route and axes and (y := run(route, norm, input, weight, gate=gate)) is not None:
         return y
     return _in_pytorch(norm, input, normalized_shape, axis, weight, None, gate)
 
@@ -212,35 +255,38 @@ def added(x: Tensor, residual: Tensor, total_dtype: torch.dtype | None = None) -
 
 
 def _add_norm(
-    kind: str,
+    norm: Norm,
     x: Tensor,
     residual: Tensor,
     normalized_shape: Sequence[int],
+    axis: Axis | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
-    axis: Axis | None,
-    weight_offset: float,
-    dtype: Any,
-    total_dtype: Any,
 ) -> tuple[Tensor, Tensor]:
-    dtype = result_dtype(f"{kind}_norm", x, dtype)
-    total_dtype = optional_dtype("total_dtype", total_dtype)
     route = forward_route(x, residual, weight, bias)
     layout = contiguous_format if axis is None else preserve_format
-    if route and _can_fuse(x, residual) and (axes := _axes(x, normalized_shape, axis)):
-        norm = Norm(kind, eps, axes, layout, weight_offset, dtype=dtype, total_dtype=total_dtype)
-        if (results := run(route, norm, x, weight, bias, residual)) is not None:
+    if route and _are_alike(x, residual) and (axes := _axes(x, normalized_shape, axis)):
+        norm = norm._replace(axes=axes, memory_format=layout)
+        if (results := run(route, norm, x, weight, bias, residual=residual)) is not None:
             return results
-    total = laid_out(added(x, residual, total_dtype), x, layout)
-    if dtype is None and total_dtype is not None:
-        dtype = x.dtype
-    function = layer_norm if kind == "layer" else rms_norm
-    keywords: Any = {"axis": axis, "weight_offset": weight_offset, "dtype": dtype}
-    return function(total, normalized_shape, weight, bias=bias, eps=eps, **keywords), total
+    total = laid_out(added(x, residual, norm.total_dtype), x, layout)
+    function = layer_norm if norm.kind == "layer" else rms_norm
+    y = function(
+        total,
+        normalized_shape,
+        weight,
+        bias=bias,
+        eps=norm.eps,
+        axis=axis,
+        weight_offset=norm.weight_offset,
+        activation=norm.activation,  # type: ignore[arg-type]
+        negative_slope=norm.negative_slope,
+        dtype=norm.dtype or (None if norm.total_dtype is None else x.dtype),
+    )
+    return y, total
 
 
-def _can_fuse(x: Tensor, residual: Tensor | None) -> bool:
+def _are_alike(x: Tensor, residual: Tensor | None) -> bool:
     """Not where the sum broadcasts."""
     if residual is None or residual.is_nested or residual.layout is not x.layout:
         return False
@@ -292,12 +338,12 @@ def _in_pytorch(
     if axis is None:
         count = len(normalized_shape) if isinstance(normalized_shape, (tuple, list)) else 1
         last = tuple(range(-count, 0))
-        return compose(on_last_axes, norm._replace(axes=last), x, weight, bias, gate)
+        return compose(on_last_axes, norm._replace(axes=last), x, weight, bias, gate=gate)
     axes = tuple(_axes(x, normalized_shape, axis))
     last = tuple(range(-len(axes), 0))
 
     def on_axes(x: Tensor, *parameters: Tensor | None) -> Tensor:
         return on_last_axes(x.movedim(axes, last), *parameters).movedim(last, axes)
 
-    y = compose(on_axes, norm._replace(axes=axes), x, weight, bias, gate)
+    y = compose(on_axes, norm._replace(axes=axes), x, weight, bias, gate=gate)
     return laid_out(y, x, preserve_format)

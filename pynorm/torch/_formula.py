@@ -11,36 +11,41 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pynorm._core import CENTRED
-from pynorm.torch._norm import Norm
+from pynorm.torch._norm import Norm, Operands
 from pynorm.torch._ranks import as_sum_over_ranks, gather
 from pynorm.torch._tensors import expect_memory
 
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 _Function = Callable[[Tensor], Tensor]
+_Activation = Callable[[Tensor, float], Tensor]  # which takes a negative slope
 
 
-def _gelu(approximate: str) -> tuple[_Function, _Function]:
+def _gelu(approximate: str) -> tuple[_Activation, _Activation]:
     return (
-        lambda z: F.gelu(z, approximate=approximate),
-        lambda z: torch.ops.aten.gelu_backward(torch.ones_like(z), z, approximate=approximate),
+        lambda z, _: F.gelu(z, approximate=approximate),
+        lambda z, _: torch.ops.aten.gelu_backward(torch.ones_like(z), z, approximate=approximate),
     )
 
 
+def _silu_slope(z: Tensor) -> Tensor:
+    return z.sigmoid() * (1 + z * (1 - z.sigmoid()))
+
+
 # Each activation, and its slope.
-ACTIVATIONS: dict[str, tuple[_Function, _Function]] = {
-    "relu": (torch.relu, lambda z: z > 0),
-    "silu": (F.silu, lambda z: z.sigmoid() * (1 + z * (1 - z.sigmoid()))),
+ACTIVATIONS: dict[str, tuple[_Activation, _Activation]] = {
+    "relu": (lambda z, _: torch.relu(z), lambda z, _: z > 0),
+    "silu": (lambda z, _: F.silu(z), lambda z, _: _silu_slope(z)),
     "gelu": _gelu("none"),
     "gelu_tanh": _gelu("tanh"),
+    "leaky_relu": (F.leaky_relu, lambda z, slope: torch.full_like(z, slope).masked_fill(z > 0, 1)),
 }
 GATES: dict[str, tuple[_Function, _Function]] = {
-    "silu": ACTIVATIONS["silu"],
+    "silu": (F.silu, _silu_slope),
     "sigmoid": (torch.sigmoid, lambda z: z.sigmoid() * (1 - z.sigmoid())),
 }
 
 
-def activate(y: Tensor, activation: str | None) -> Tensor:
-    return y if activation is None else ACTIVATIONS[activation][0](y)
+def activate(y: Tensor, activation: str | None, negative_slope: float = 0.01) -> Tensor:
+    return y if activation is None else ACTIVATIONS[activation][0](y, negative_slope)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -55,9 +60,9 @@ def move_running(running: Tensor, batch: Tensor, momentum: float, is_known: Tens
     target.copy_(torch.where(is_known, moved, running))
 
 
-def before_statistics(norm: Norm, x: Tensor, other: Tensor | None) -> Tensor:
-    """What is normalized, in float32 or wider. `other` is a skip or a gate."""
-    return widened(x) * _gate(norm, other) if norm.gate_first else widened(x)
+def before_statistics(norm: Norm, x: Tensor, operands: Operands) -> Tensor:
+    """What is normalized, in float32 or wider."""
+    return widened(x) * _gate(norm, operands) if norm.gate_first else widened(x)
 
 
 def affine(norm: Norm, standard: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -67,19 +72,11 @@ def affine(norm: Norm, standard: Tensor, weight: Tensor | None, bias: Tensor | N
     return standard if bias is None else standard + _along(bias, norm.axes, standard)
 
 
-def after_affine(norm: Norm, y: Tensor, other: Tensor | None) -> Tensor:
+def after_affine(norm: Norm, y: Tensor, operands: Operands) -> Tensor:
     """The result before it is rounded."""
     if norm.gate_activation is not None:
-        return y if norm.gate_first else y * _gate(norm, other)
-    return activate(y if other is None else y + other, norm.activation)
-
-
-def normalized(
-    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None = None
-) -> Tensor:
-    """y of a norm that takes its statistics from this x alone."""
-    standard, _ = _standardized(norm, before_statistics(norm, x, other))
-    return after_affine(norm, affine(norm, standard, weight, bias), other).to(norm.dtype or x.dtype)
+        return y if norm.gate_first else y * _gate(norm, operands)
+    return activate(_with_skip(y, operands), norm.activation, norm.negative_slope)
 
 
 def forward(
@@ -87,12 +84,11 @@ def forward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    other: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
+    operands: Operands,
 ) -> tuple[Tensor, Tensor]:
     """As the kernels', for a synchronized batch norm. PyTorch has functions for the others."""
     assert norm.process_group is not None
+    running_mean, running_var = operands.get("running_mean"), operands.get("running_var")
     count, mean, m2 = _moments_over_ranks(x, norm.process_group)
     if running_mean is not None and running_var is not None:
         if count == 1:
@@ -101,31 +97,33 @@ def forward(
         move_running(running_var, m2 / (count - 1), norm.momentum, count > 0)
     stats = torch.cat([mean, torch.rsqrt(m2 / count.clamp_min(1) + norm.eps)])
     standard, _ = _standardized_by(stats, widened(x))
-    y = after_affine(norm, affine(norm, standard, weight, bias), other)
+    y = after_affine(norm, affine(norm, standard, weight, bias), operands)
     return y.to(norm.dtype or x.dtype).contiguous(memory_format=norm.memory_format), stats
 
 
 def backward(
     norm: Norm,
     dy: Tensor,
-    dtotal: Tensor | None,
     stats: Tensor,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    other: Tensor | None,
-    needs: Sequence[bool],
+    operands: Operands,
+    needs: Sequence[str],
     copy_dtype: torch.dtype | None,
-) -> Gradients:
+) -> dict[str, Tensor]:
     """As the kernels', with a graph of its own if grad mode is on."""
-    expect_memory(x=x, weight=weight, bias=bias, **{norm.name_of_other(): other})
+    expect_memory(x=x, weight=weight, bias=bias, **operands)
     # As in PyTorch's own nodes, a subclass does not pass its type on to the gradients.
     with torch._C.DisableTorchFunctionSubclass():
-        dx, dweight, dbias, dother = _backward(norm, dy, stats, x, weight, bias, other, needs)
-        if dx is None:
-            return None, dweight, dbias, dother
-        dx = dx if dtotal is None else dx + dtotal
-        return dx.to(x.dtype), dweight, dbias, dother if copy_dtype is None else dx.to(copy_dtype)
+        found = _backward(norm, dy, stats, x, weight, bias, operands, needs)
+        if "dx" in found:
+            dtotal = operands.get("dtotal")
+            dx = found["dx"] if dtotal is None else found["dx"] + dtotal
+            found["dx"] = dx.to(x.dtype)
+            if copy_dtype is not None:
+                found["dx_copy"] = dx.to(copy_dtype)
+        return found
 
 
 def _backward(
@@ -135,49 +133,54 @@ def _backward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    other: Tensor | None,
-    needs: Sequence[bool],
-) -> Gradients:
+    operands: Operands,
+    needs: Sequence[str],
+) -> dict[str, Tensor]:
     """The stages in reverse. dx is not yet rounded."""
-    wide, dy = before_statistics(norm, x, other), widened(dy)
+    wide, dy = before_statistics(norm, x, operands), widened(dy)
     if norm.process_group is not None:
-        standard, rstd, correction = _terms_over_ranks(norm, dy, stats, wide, weight, bias, other)
+        standard, rstd, correction = _terms_over_ranks(
+            norm, dy, stats, wide, weight, bias, operands
+        )
     elif norm.training:
         standard, rstd = _standardized(norm, wide)
     else:
         standard, rstd = _standardized_by(stats, wide)
-    g = _to_affine(norm, dy, standard, weight, bias, other)
+    dz = _to_affine(norm, dy, standard, weight, bias, operands)
 
-    dx = dweight = dbias = dother = None
-    if needs[0] or (needs[3] and norm.gate_first):
+    found = {}
+    if "dx" in needs or ("dgate" in needs and norm.gate_first):
+        g = affine(norm, dz, weight, None)
         if norm.process_group is not None:
-            dx = affine(norm, g - correction, weight, None) * rstd
+            dnormalized = (g - correction) * rstd
         elif norm.training:
-            dx = _through_statistics(norm, affine(norm, g, weight, None), wide, standard, rstd)
+            dnormalized = _through_statistics(norm, g, wide, standard, rstd)
         else:
-            dx = affine(norm, g, weight, None) * rstd
-    if needs[1] and weight is not None:
-        dweight = _sum_to(weight, norm.axes, g * standard)
-    if needs[2] and bias is not None:
-        dbias = _sum_to(bias, norm.axes, g)
-    if needs[3] and other is not None:
-        dother = g
-        if norm.gate_activation is not None:
-            if norm.gate_first:
-                assert dx is not None
-                dfactor = x * dx
-            else:
-                dfactor = dy * affine(norm, standard, weight, None)
-            dother = dfactor * GATES[norm.gate_activation][1](widened(other))
-        dother = dother.to(other.dtype)
-    if dx is not None and norm.gate_first:
-        dx = dx * _gate(norm, other) if needs[0] else None
-    return dx, dweight, dbias, dother
+            dnormalized = g * rstd
+    if "dx" in needs:
+        found["dx"] = dnormalized * _gate(norm, operands) if norm.gate_first else dnormalized
+    if "dweight" in needs and weight is not None:
+        found["dweight"] = _sum_to(weight, norm.axes, dz * standard)
+    if "dbias" in needs and bias is not None:
+        found["dbias"] = _sum_to(bias, norm.axes, dz)
+    if "dskip" in needs and (skip := operands.get("skip")) is not None:
+        found["dskip"] = dz.to(skip.dtype)
+    if "dgate" in needs and (gate := operands.get("gate")) is not None:
+        assert norm.gate_activation is not None
+        dfactor = x * dnormalized if norm.gate_first else dy * affine(norm, standard, weight, None)
+        found["dgate"] = (dfactor * GATES[norm.gate_activation][1](widened(gate))).to(gate.dtype)
+    return found
 
 
-def _gate(norm: Norm, gate: Tensor | None) -> Tensor:
+def _gate(norm: Norm, operands: Operands) -> Tensor:
+    gate = operands["gate"]
     assert gate is not None and norm.gate_activation is not None
     return GATES[norm.gate_activation][0](widened(gate))
+
+
+def _with_skip(z: Tensor, operands: Operands) -> Tensor:
+    skip = operands.get("skip")
+    return z if skip is None else z + skip
 
 
 def _along(values: Tensor, axes: Sequence[int], x: Tensor) -> Tensor:
@@ -199,15 +202,15 @@ def _to_affine(
     standard: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    other: Tensor | None,
+    operands: Operands,
 ) -> Tensor:
     """The gradient of what `after_affine` is given."""
     if norm.gate_activation is not None:
-        return after_affine(norm, dy, other)  # which is linear
+        return after_affine(norm, dy, operands)  # which is linear
     if norm.activation is None:
         return dy
     z = affine(norm, standard, weight, bias)
-    return dy * ACTIVATIONS[norm.activation][1](z if other is None else z + other)
+    return dy * ACTIVATIONS[norm.activation][1](_with_skip(z, operands), norm.negative_slope)
 
 
 def _grouped(norm: Norm, x: Tensor) -> tuple[Tensor, list[int]]:
@@ -276,17 +279,27 @@ def _moments_over_ranks(x: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _terms_over_ranks(
-    norm: Norm, dy: Tensor, stats: Tensor, x: Tensor, *stages: Tensor | None
+    norm: Norm,
+    dy: Tensor,
+    stats: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    operands: Operands,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """x̂, rstd and mean(dy) + x̂ * mean(dy * x̂), from the one exchange that the kernels make.
+    """x̂, rstd and mean(g) + x̂ * mean(g * x̂), from the one exchange that the kernels make.
 
-    `stages` are the weight, the bias and the skip.
+    g holds the weight, in which the ranks may differ.
     """
+
+    def g_at(standard: Tensor) -> Tensor:
+        return affine(norm, _to_affine(norm, dy, standard, weight, bias, operands), weight, None)
+
     name = norm.process_group
     assert name is not None
     known, known_rstd = _standardized_by(stats, x)
     with torch.no_grad():
-        g = _to_affine(norm, dy, known, *stages).double()
+        g = g_at(known).double()
         totals = _exchange(x, _per_channel(g), _per_channel(g * known), name, backward=True).sum(0)
     count, sum_g, sum_gx = totals.split([1, x.shape[1], x.shape[1]])
     count = count.clamp_min(1)
@@ -299,6 +312,6 @@ def _terms_over_ranks(
     centred = known - mean(known, torch.zeros_like(sum_g))
     scale = torch.rsqrt(mean(centred.square(), torch.ones_like(sum_g)))
     standard = centred * scale
-    g = _to_affine(norm, dy, standard, *stages)
+    g = g_at(standard)
     correction = mean(g, sum_g / count) + standard * mean(g * standard, sum_gx / count)
     return standard, known_rstd * scale, correction

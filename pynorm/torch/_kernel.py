@@ -1,10 +1,10 @@
 """The route straight to the kernels. The other routes' two functions have these signatures:
 
-forward(norm, x, weight, bias, other, running_mean, running_var) gives y, the total if `other` is a
-residual, and the statistics: one flat float64 tensor, with any means first.
+forward(norm, x, weight, bias, operands) gives y, the total if there is a residual, and the
+statistics: one flat float64 tensor, with any means first.
 
-backward(norm, dy, dtotal, stats, x, weight, bias, other, needs, copy_dtype) gives dx, dweight,
-dbias and a fourth: the gradient of `other`, a skip or a gate, or else dx again in any `copy_dtype`.
+backward(norm, dy, stats, x, weight, bias, operands, needs, copy_dtype) gives a dict with each
+gradient that `needs` names, such as "dx" or "dgate". A `copy_dtype` adds dx again, as "dx_copy".
 """
 
 from pynorm import _core

@@ -1,20 +1,25 @@
 """An operator with its options, as plain values that can be saved, traced and compiled."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from pynorm.distributed._communicator import Link
 from pynorm.torch._ranks import link_to
 
 CHANNEL_KINDS = ("group", "instance", "batch")
 
+# A call's inputs besides x, weight and bias, by their names in the core's table: residual, skip,
+# gate, running_mean and running_var, or backward dtotal, skip and gate. None is as good as absent.
+Operands: TypeAlias = dict[str, Tensor | None]
+
 
 class Norm(NamedTuple):
-    """Options of other operators are ignored. Channels are always on axis 1.
+    """The core refuses a stage that the operator lacks. Channels are always on axis 1.
 
-    The binding and the registered operators' schema take the fields in this order.
+    Stored layers hold these fields by position, so a new one goes last.
     """
 
     kind: str  # "layer", "rms", "l2", "group", "instance" or "batch"
@@ -31,12 +36,7 @@ class Norm(NamedTuple):
     total_dtype: torch.dtype | None = None
     gate_activation: str | None = None  # makes an RMS norm a gated one
     gate_first: bool = False
-
-    def name_of_other(self) -> str:
-        """A call may have one more input of x's shape, `other`. This is what it stands for."""
-        if self.kind in CHANNEL_KINDS:
-            return "skip"
-        return "residual" if self.gate_activation is None else "gate"
+    negative_slope: float = 0.01
 
     def broadcasts(self, parameter: torch.Tensor | None) -> bool:
         return parameter is not None and parameter.dim() > len(self.axes)

@@ -8,12 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pynorm
+from pynorm._binding._results import Activation
 from pynorm.torch import _kernel, _operators
-from pynorm.torch._checks import as_dtype, check_operands, check_tensor, optional_dtype
+from pynorm.torch._checks import (
+    accepts,
+    as_dtype,
+    check_activation,
+    check_operands,
+    check_tensor,
+    optional_dtype,
+)
 from pynorm.torch._composite import laid_out
 from pynorm.torch._conventions import default_rms_eps
 from pynorm.torch._feature_norms import added
-from pynorm.torch._formula import affine, widened
+from pynorm.torch._formula import activate, affine, widened
 from pynorm.torch._norm import Norm
 from pynorm.torch._route import forward_route
 from pynorm.torch._stepping_aside import is_large
@@ -34,6 +42,8 @@ def quantized_layer_norm(
     scale: Tensor | float | None = None,
     block: int | None = None,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     total_dtype: Any = None,
 ) -> tuple[Any, ...]:
     """q and scale, such that q * scale is about `layer_norm(input, ...)` over the last axis.
@@ -46,7 +56,14 @@ def quantized_layer_norm(
     (tensor([-4,  4], dtype=torch.int8), 0.25)
     """
     norm = Norm(
-        "layer", eps, (-1,), weight_offset=weight_offset, dtype=dtype, total_dtype=total_dtype
+        "layer",
+        eps,
+        (-1,),
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=dtype,
+        total_dtype=total_dtype,
     )
     return _quantized(norm, input, normalized_shape, weight, bias, residual, scale, block)
 
@@ -63,6 +80,8 @@ def quantized_rms_norm(
     scale: Tensor | float | None = None,
     block: int | None = None,
     weight_offset: float = 0.0,
+    activation: Activation = None,
+    negative_slope: float = 0.01,
     total_dtype: Any = None,
 ) -> tuple[Any, ...]:
     """As `quantized_layer_norm`, for `rms_norm`.
@@ -74,7 +93,14 @@ def quantized_rms_norm(
     """
     eps = default_rms_eps(input) if eps is None else eps
     norm = Norm(
-        "rms", eps, (-1,), weight_offset=weight_offset, dtype=dtype, total_dtype=total_dtype
+        "rms",
+        eps,
+        (-1,),
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
+        dtype=dtype,
+        total_dtype=total_dtype,
     )
     return _quantized(norm, input, normalized_shape, weight, bias, residual, scale, block)
 
@@ -105,20 +131,36 @@ def _quantized(
                 f"{name} requires grad, but a quantized norm has no gradient; use torch.no_grad()"
             )
 
-    options = (block, norm.kind, norm.eps, norm.weight_offset, dtype, total_dtype)
+    options = (
+        block,
+        norm.kind,
+        norm.eps,
+        norm.weight_offset,
+        norm.activation,
+        norm.negative_slope,
+        dtype,
+        total_dtype,
+    )
+    operands = {"residual": residual}
     route = forward_route(x, weight, bias, residual, scale)
     if route is _kernel:
         q, scales, total = _on_kernels(x, weight, bias, residual, scale, *options)
-    elif route and _beats_the_compiler(x) and _operators.accepts(norm, x, weight, bias, residual):
+    elif (
+        route
+        and _beats_the_compiler(x)
+        and accepts(norm._replace(dtype=None), x, weight, bias, operands)
+    ):
         q, scales, total = _operator(x, weight, bias, residual, scale, *options)
     else:
-        check_operands(norm, x, weight, bias, residual)
+        check_activation(norm.activation, norm.negative_slope)
+        check_operands(norm, x, weight, bias, operands)
         total = None
         if residual is not None:
             total = laid_out(added(x, residual, total_dtype), x, torch.preserve_format)
         function: Any = F.layer_norm if norm.kind == "layer" else F.rms_norm
         standard = function(widened(x if total is None else total), [x.shape[-1]], eps=norm.eps)
-        q, scales = _quantize(affine(norm, standard, weight, bias), dtype, scale, block)
+        y = activate(affine(norm, standard, weight, bias), norm.activation, norm.negative_slope)
+        q, scales = _quantize(y, dtype, scale, block)
     results = (q, scales if given_scale is None else given_scale)
     return results if total is None else (*results, total)
 
@@ -160,9 +202,8 @@ def _quantize(
 
 def _on_kernels(*arguments: Any) -> Any:
     """q, the scales and total, or None. An operator may not return the scale that it was given."""
-    x, weight, bias, residual, scale, block, kind, eps, weight_offset, dtype, total_dtype = (
-        arguments
-    )
+    x, weight, bias, residual, scale, block, kind, *options = arguments
+    eps, weight_offset, activation, negative_slope, dtype, total_dtype = options
     function: Any = pynorm.quantized_layer_norm if kind == "layer" else pynorm.quantized_rms_norm
     q, scales, *total = function(
         x,
@@ -174,6 +215,8 @@ def _on_kernels(*arguments: Any) -> Any:
         block=block,
         eps=eps,
         weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
         total_dtype=total_dtype,
     )
     return (
@@ -196,8 +239,8 @@ def _result_shapes(*arguments: Any) -> Any:
 _operator = _operators.register(
     "pynorm::quantized_norm",
     "(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? scale, SymInt? block, "
-    "str kind, float eps, float weight_offset, ScalarType dtype, ScalarType? total_dtype) "
-    "-> (Tensor, Tensor, Tensor)",
+    "str kind, float eps, float weight_offset, str? activation, float negative_slope, "
+    "ScalarType dtype, ScalarType? total_dtype) -> (Tensor, Tensor, Tensor)",
     _on_kernels,
     _result_shapes,
 )

@@ -7,7 +7,7 @@ where PyTorch's will not do, or where it wins even though it is parted from its 
 import torch
 from torch import Tensor
 
-from pynorm.torch._norm import CHANNEL_KINDS, Norm
+from pynorm.torch._norm import CHANNEL_KINDS, Norm, Operands
 
 # With fewer values, calling an operator and parting its neighbours cost more than a kernel saves.
 _LEAST_ON_A_CPU = 1 << 22
@@ -15,7 +15,7 @@ _LEAST_ON_A_GPU = 1 << 24
 
 
 def stays_in_graph(
-    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, other: Tensor | None
+    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, operands: Operands
 ) -> bool:
     """Whether a call that Dynamo traces gives our operator."""
     if norm.process_group is not None or x.numel() == 0:  # PyTorch's gives NaN for an empty batch
@@ -26,7 +26,8 @@ def stays_in_graph(
         return True
     if not (torch.is_grad_enabled() and x.requires_grad):  # Inductor's forward passes are as fast
         return False
-    is_fused = other is not None or norm.activation is not None or _modulates(x, weight, bias)
+    has_operand = any(operands.get(name) is not None for name in ("residual", "skip", "gate"))
+    is_fused = has_operand or norm.activation is not None or _modulates(x, weight, bias)
     return _is_over_an_outer_axis(norm, x) or (is_fused and not x.is_cuda)
 
 

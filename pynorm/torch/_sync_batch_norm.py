@@ -42,12 +42,18 @@ class SyncBatchNorm(BatchLayer):
         dtype: Any = None,
         *,
         activation: Activation = None,
+        negative_slope: float = 0.01,
         output_dtype: Any = None,
         **keywords: Any,
     ) -> None:
         options = (eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(
-            num_features, *options, activation=activation, output_dtype=output_dtype, **keywords
+            num_features,
+            *options,
+            activation=activation,
+            negative_slope=negative_slope,
+            output_dtype=output_dtype,
+            **keywords,
         )
         self.process_group = process_group
 
@@ -87,10 +93,20 @@ class SyncBatchNorm(BatchLayer):
         if group is None:
             return super()._normalize(x, skip, mean, var, training, momentum)
         (weight, bias), layout = self._affine(), batch_norm_format(x)
-        options = (self.activation, 1, True, momentum, group, self.output_dtype)
-        norm = Norm("batch", self.eps, (1,), layout, 0.0, *options)
-        route = forward_route(x, weight, bias, skip, mean, var)
-        if route and (y := run(route, norm, x, weight, bias, skip, mean, var)) is not None:
+        norm = Norm(
+            "batch",
+            self.eps,
+            (1,),
+            layout,
+            activation=self.activation,
+            negative_slope=self.negative_slope,
+            momentum=momentum,
+            process_group=group,
+            dtype=self.output_dtype,
+        )
+        operands = {"skip": skip, "running_mean": mean, "running_var": var}
+        route = forward_route(x, weight, bias, *operands.values())
+        if route and (y := run(route, norm, x, weight, bias, **operands)) is not None:
             return y
-        check_operands(norm, x, weight, bias, skip)
-        return run(_formula, norm, x, weight, bias, skip, mean, var)
+        check_operands(norm, x, weight, bias, {"skip": skip})
+        return run(_formula, norm, x, weight, bias, **operands)

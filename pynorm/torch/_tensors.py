@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _has_storage
 
 from pynorm._binding import _device
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -41,7 +44,7 @@ def _cuda_available() -> bool:
     return torch.version.hip is None and _device.cuda_available()
 
 
-def constant_in_graphs(function: Callable[[], bool]) -> Callable[[], bool]:
+def constant_in_graphs(function: _Function) -> _Function:
     """torch.compiler.assume_constant_result, less the seconds it takes to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -52,9 +52,9 @@ def test_the_copy_of_dx_lacks_what_dx_held(backend, shape, axis):
     _, stats = pynorm.rms_norm(x, weight, axis=axis, return_stats=True)
 
     def backward(out, accumulate):
-        needs, norm = (True, False, False), pynorm._core.rms(axis, 1e-6, 0.0, None)
+        needs, norm = (True, False, False), pynorm._core.norm("rms", 1e-6, axis=axis)
         dx, _, _, copy = norm.backward(
-            dy, x, stats, needs, out, accumulate, weight, None, dtotal, copy_dtype="bfloat16"
+            dy, x, stats, needs, out, accumulate, weight, dtotal=dtotal, copy_dtype="bfloat16"
         )
         return backend.download(dx), backend.download(copy)
 

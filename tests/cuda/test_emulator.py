@@ -50,6 +50,7 @@ def test_an_asynchronous_copy_lands_no_sooner_than_it_must():
         ("barrier_below", 64, 32, "warps of a block disagree"),
         ("shuffle_below", 32, 31, "lanes of a warp disagree"),
         ("block_size", 1024, 1025, "invalid block size"),
+        ("bounded", 96, 97, "beyond its launch bounds"),
         ("cluster_size", 8, 9, "invalid cluster size"),
         ("shared_size", 227 * 1024, 227 * 1024 + 1, "too much shared memory"),
     ],
@@ -72,6 +73,14 @@ def test_going_far_past_the_end_ends_the_process(kernel, value):
     done = subprocess.run([sys.executable, "-c", path + program], capture_output=True, text=True)
     assert done.stdout == "\n"
     assert done.returncode == -signal.SIGSEGV or "AddressSanitizer: SEGV" in done.stderr
+
+
+def test_the_double_of_cupy_has_float8_only_as_a_view():
+    with pytest.raises(ValueError, match="Unsupported dtype"):
+        cupy_double.empty((5,), "float8_e4m3fn")
+    view = cupy_double.empty((5,), "int8").view("float8_e4m3fn")
+    with pytest.raises(BufferError):
+        view.__dlpack__()
 
 
 def test_blocks_and_lanes_run_in_changing_orders():

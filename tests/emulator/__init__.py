@@ -21,7 +21,7 @@ from unittest import mock
 HERE = Path(__file__).resolve().parent
 
 # Some of the emulated devices; see runtime.cpp. Devices 0 to 2 are small Hopper cards.
-H100, AMPERE, TURING = 3, 4, 5
+H100, AMPERE, TURING, PARTITION = 3, 4, 5, 6
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """As much of CuPy as pynorm and its tests use, on emulated devices."""
 
+import copy
 import ctypes
 import itertools
 import sys
@@ -146,9 +147,16 @@ def alloc(size):
     return MemoryPointer(_Memory(size), 0)
 
 
+def _is_supported(dtype):
+    """Any other dtype can only be a view's."""
+    return dtype.char in "?bhilqBHILQefdFD" or dtype.name == "bfloat16"
+
+
 class ndarray:
     def __init__(self, shape, dtype, memptr, strides=None):
         self.shape, self.dtype, self.data = tuple(shape), np.dtype(dtype), memptr
+        if not _is_supported(self.dtype):
+            raise ValueError(f"Unsupported dtype {self.dtype}")
         # NumPy exports no bfloat16, so the view is of integers.
         self.__array_interface__ = {
             "version": 3,
@@ -176,7 +184,9 @@ class ndarray:
 
     def view(self, dtype):
         assert np.dtype(dtype).itemsize == self.dtype.itemsize
-        return ndarray(self.shape, dtype, self.data, self.strides)
+        view = copy.copy(self)
+        view.dtype = np.dtype(dtype)
+        return view
 
     def __getitem__(self, index):
         return self._view(self.host[index])
@@ -193,7 +203,8 @@ class ndarray:
     def _view(self, host):
         offset = host.ctypes.data - self.data.ptr
         assert host.size == 0 or np.shares_memory(host, self.host)
-        return ndarray(host.shape, self.dtype, self.data + offset, host.strides)
+        bits = ndarray(host.shape, f"u{host.itemsize}", self.data + offset, host.strides)
+        return bits.view(self.dtype)
 
     def _computed(self, values):
         if current_device() != self.device.id:
@@ -206,6 +217,8 @@ class ndarray:
     def __dlpack__(self, *, stream=None):
         if stream == 0:
             raise ValueError("DLPack has no stream 0")
+        if not _is_supported(self.dtype):
+            raise BufferError(f"Unknown dtype {self.dtype}")
         self.consumer_stream = stream
         capsule = np.asarray(self).__dlpack__()
         head = Tensor.from_address(capsule_pointer(capsule, b"dltensor"))

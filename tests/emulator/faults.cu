@@ -66,6 +66,8 @@ __global__ void take_numbers(float* data, int* next) {
 
 __global__ void do_nothing() {}
 
+__global__ void __launch_bounds__(96, 2) bounded() { wait_for_previous_kernel(); }
+
 // Runs one of the above as a kernel must, after waiting for the one before.
 template <class... Parameters>
 __global__ void in_turn(void (*body)(Parameters...), Parameters... arguments) {
@@ -99,6 +101,7 @@ static void launch_named(std::string_view name, float* data, int value) {
   if (name == "shuffle_below") launch(shuffle_below, {1, 32}, value);
   if (name == "take_numbers") launch(take_numbers, {8, 8}, data, &next);
   if (name == "block_size") launch(do_nothing, {1, value});
+  if (name == "bounded") Queue(pynorm::Context{}).launch(bounded, {1, value});
   if (name == "cluster_size") launch(do_nothing, {value, 32, value});
   if (name == "shared_size") launch(do_nothing, {1, 32, 1, size_t(value)});
 }

@@ -268,7 +268,8 @@ void wait_for_words(const void* mbarrier, size_t words, unsigned phase) {
   if (threadIdx.x != 0) return;
   auto& completed = *static_cast<uint64_t*>(const_cast<void*>(mbarrier));
   if (std::exchange(scheduler.words_sent[mbarrier], 0) != words || completed++ != phase) {
-    scheduler.fail({cudaErrorLaunchFailure, "an mbarrier would complete at the wrong time, or never"});
+    scheduler.fail(
+        {cudaErrorLaunchFailure, "an mbarrier would complete at the wrong time, or never"});
   }
 }
 

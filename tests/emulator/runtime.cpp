@@ -10,6 +10,7 @@
 #include <mutex>
 #include <optional>
 #include <sstream>
+#include <string_view>
 #include <utility>
 
 #include "emulator.h"
@@ -19,13 +20,13 @@ namespace {
 
 struct Card {
   int architecture, multiprocessors, shared_bytes;
+  int full_cluster = 8;  // of blocks that each take a whole multiprocessor
 };
 
 // Most have few multiprocessors, so that small arrays already make a persistent grid loop.
 constexpr Card cards[] = {{90, 4, 232448},   {90, 4, 232448}, {90, 4, 232448},
-                          {90, 132, 232448}, {86, 4, 101376}, {75, 4, 65536}};
+                          {90, 132, 232448}, {86, 4, 101376}, {75, 4, 65536}, {90, 4, 232448, 2}};
 constexpr size_t default_shared_bytes = 48 * 1024, max_parameter_bytes = 4096;
-constexpr int max_cluster = 8;
 
 std::mutex mutex;
 std::map<std::pair<int, const void*>, size_t> raised_shared_limits;  // by device and kernel
@@ -35,6 +36,27 @@ thread_local Fault last_fault{cudaSuccess, ""};
 thread_local std::optional<std::string> launch_log;
 
 const Card& card() { return cards[current_device]; }
+
+int max_cluster(const cudaLaunchConfig_t& config) {
+  return 2 * config.dynamicSmemBytes > size_t(card().shared_bytes) ? card().full_cluster : 8;
+}
+
+// The most threads that __launch_bounds__ allows.
+uint64_t launch_bound(const void* kernel) {
+#ifdef __x86_64__
+  constexpr std::string_view landing_pad = "\xf3\x0f\x1e\xfa", no_op = "\x90";
+#else
+  constexpr std::string_view landing_pad = "\x5f\x24\x03\xd5", no_op = "\x1f\x20\x03\xd5";
+#endif
+  const char* code = static_cast<const char*>(kernel);
+  const auto take = [&](std::string_view instruction) {
+    return std::string_view(code, instruction.size()) == instruction && (code += instruction.size());
+  };
+  take(landing_pad);
+  uint64_t warps = 0;
+  while (take(no_op)) ++warps;
+  return warps ? 32 * warps : 1024;
+}
 
 template <class Action>
 cudaError_t attempt(Action action) {
@@ -68,7 +90,7 @@ Attributes attributes_of(const cudaLaunchConfig_t& config) {
     require(attribute.id == cudaLaunchAttributeClusterDimension, cudaErrorNotSupported,
             "this launch attribute is not emulated");
     const auto size = attribute.val.clusterDim;
-    require(size.x >= 1 && size.x <= max_cluster && size.y == 1 && size.z == 1 &&
+    require(size.x >= 1 && int(size.x) <= max_cluster(config) && size.y == 1 && size.z == 1 &&
                 config.gridDim.x % size.x == 0,
             cudaErrorInvalidClusterSize, "invalid cluster size");
     found.cluster = size.x;
@@ -87,6 +109,7 @@ void check_limits(const cudaLaunchConfig_t& config, const void* kernel, size_t p
   const uint64_t threads = uint64_t{block.x} * block.y * block.z;
   require(threads >= 1 && threads <= 1024 && block.z <= 64, cudaErrorInvalidConfiguration,
           "invalid block size");
+  require(threads <= launch_bound(kernel), cudaErrorInvalidValue, "beyond its launch bounds");
   require(grid.x && grid.y && grid.z && grid.x <= INT32_MAX && std::max(grid.y, grid.z) <= 65535,
           cudaErrorInvalidConfiguration, "invalid grid size");
   require(config.dynamicSmemBytes <= shared_limit(kernel), cudaErrorInvalidValue,
@@ -213,10 +236,12 @@ cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* kernel,
   });
 }
 
-cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, const void*,
-                                                 const cudaLaunchConfig_t*) {
-  *blocks = max_cluster;
-  return attempt([] { require(card().architecture >= 90, cudaErrorNotSupported, "no clusters"); });
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, const void* kernel,
+                                                 const cudaLaunchConfig_t* config) {
+  return attempt([&] {
+    require(card().architecture >= 90, cudaErrorNotSupported, "no clusters");
+    *blocks = config->dynamicSmemBytes <= shared_limit(kernel) ? max_cluster(*config) : 0;
+  });
 }
 
 cudaError_t cudaMallocAsync(void** block, size_t bytes, cudaStream_t) {

@@ -164,8 +164,8 @@ def test_quantizing_has_no_gradient(dtype, result):
 
 
 def test_only_what_is_wanted_is_computed():
-    assert [call.results for call in calls_in(cubed, X)] == [("out (y)",)]
-    assert calls_in(jax.grad(cubed, 1), X, ONES[:5])[-1].results == ("out (dweight)",)
+    assert [call.results for call in calls_in(cubed, X)] == [("y",)]
+    assert calls_in(jax.grad(cubed, 1), X, ONES[:5])[-1].results == ("dweight",)
 
 
 def test_a_total_that_alone_is_used(platform):

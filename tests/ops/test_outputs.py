@@ -149,7 +149,7 @@ def test_dx_comes_again_in_the_dtype_of_the_other_addend(backend, axis, total, c
     del arguments["residual"]
     x, weight = map(backend.upload, (arguments["x"], arguments["weight"]))
     _, stats = pynorm.rms_norm(x, weight, axis=axis, return_stats=True)
-    dx, _, _, again = pynorm._core.rms(axis, 1e-6, 0.0, None).backward(
+    dx, _, _, again = pynorm._core.norm("rms", 1e-6, axis=axis).backward(
         backend.upload(dy), x, stats, (True, False, False), None, False, weight,
         dtotal=backend.upload(dtotal), copy_dtype=copy
     )  # fmt: skip

@@ -16,7 +16,8 @@ FORWARD = [name for name in pynorm.__all__ if name.endswith(("_norm", "_normaliz
 def keys_of(name):
     if name not in CLASSES:
         return set()
-    return {field.target.id for field in CLASSES[name].body} | keys_of(CLASSES[name].bases[0].id)
+    inherited = (keys_of(base.id) for base in CLASSES[name].bases)
+    return {field.target.id for field in CLASSES[name].body}.union(*inherited)
 
 
 @pytest.mark.parametrize("name", FORWARD)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import pynorm.torch
 from pynorm.torch import functional as ours
 from pynorm.torch._norm import Norm
-from pynorm.torch._operators import backward_operator, norm_operator
+from pynorm.torch._operators import backward_operator, flatten, flatten_backward, norm_operator
 
 from .layers import Scaled
 from .support import CALLS, randomized, value_and_gradients
@@ -60,14 +60,15 @@ def test_opcheck(norm):
     )
     residual = torch.randn(x.shape, requires_grad=True) if norm.kind == "rms" else None
     running = [torch.rand(6) if not norm.training else None for _ in range(2)]
-    arguments = (x, weight, bias, residual, *running, norm.kind == "batch" and norm.training, *norm)
+    operands = {"residual": residual, "running_mean": running[0], "running_var": running[1]}
+    arguments = flatten(norm, x, weight, bias, operands, norm.kind == "batch" and norm.training)
     torch.library.opcheck(norm_operator, arguments)
 
     with torch.no_grad():
         y, total, stats, _ = norm_operator(*arguments)
     saved = [None if each is None else each.detach() for each in (x, weight, bias)]
-    needs = [each is not None for each in saved] + [False]
-    torch.library.opcheck(backward_operator, (y, total, stats, *saved, None, needs, None, *norm))
+    arguments = (y, stats, *saved, {"dtotal": total}, ["dx", "dweight", "dbias"], None)
+    torch.library.opcheck(backward_operator, flatten_backward(norm, *arguments))
 
 
 FUSED_NORMS = {
@@ -82,13 +83,15 @@ def test_opcheck_with_strided_operands_of_other_dtypes(name):
     norm, x = FUSED_NORMS[name], torch.randn(4, 5, 6, 6).transpose(1, 2)
     weight = torch.randn(4, 12, 1, 1)[:, :6] if name == "skip" else torch.randn(4, 1, 1, 9)[..., 3:]
     other = torch.randn(4, 6, 5, 12, dtype=torch.float64)[..., 6:]
-    arguments = (x, weight, None, other, None, None, False, *norm)
+    arguments = flatten(norm, x, weight, None, {name: other}, False)
     torch.library.opcheck(norm_operator, arguments, test_utils="test_faketensor")
 
     y, total, stats, _ = norm_operator(*arguments)
-    saved = (x, weight, None, other) if total is None else (total, weight, None, None)
-    wanted = [True, True, False, total is None], None if total is None else x.dtype
-    arguments = (y, total, stats, *saved, *wanted, *norm)
+    if total is None:
+        rest = (x, weight, None, {name: other}, ["dx", "dweight", f"d{name}"], None)
+    else:
+        rest = (total, weight, None, {"dtotal": total}, ["dx", "dweight"], x.dtype)
+    arguments = flatten_backward(norm, y, stats, *rest)
     torch.library.opcheck(backward_operator, arguments, test_utils="test_faketensor")
 
 

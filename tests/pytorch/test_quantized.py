@@ -81,7 +81,7 @@ def test_a_bad_argument_is_named(way, message):
 @pytest.mark.parametrize(("scale", "block"), [(None, 4), (torch.tensor([0.1]), None)])
 def test_opcheck(scale, block):
     x, residual = torch.randn(2, 5, 3, 12).transpose(1, 2)
-    options = (block, "layer", 1e-5, 0.0, torch.int8, torch.float64)
+    options = (block, "layer", 1e-5, 0.0, "leaky_relu", 0.2, torch.int8, torch.float64)
     torch.library.opcheck(_quantized_norms._operator, (x, None, None, residual, scale, *options))
 
 

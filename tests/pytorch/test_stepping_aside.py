@@ -83,7 +83,7 @@ def test_large_calls_stay_ours_where_the_kernels_win(function, stays, mode):
 def test_on_a_gpu_only_very_large_strided_calls_stay_ours(norm, samples, stays):
     with FakeTensorMode():
         x = torch.empty(samples, *LARGE[1:], device="cuda", requires_grad=True)
-    assert stays_in_graph(norm, x, None, None, None) == stays
+    assert stays_in_graph(norm, x, None, None, {}) == stays
 
 
 def test_a_dynamic_size_does_not_add_a_graph():

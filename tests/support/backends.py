@@ -55,13 +55,14 @@ class CuPyBackend:
 
     def upload(self, array):
         with self.cupy.cuda.Device(self.device):
+            bits = f"u{array.itemsize}"  # CuPy has float8 only as a view
             if array.size == 0:
-                return self.cupy.empty(array.shape, array.dtype)
+                return self.cupy.empty(array.shape, bits).view(array.dtype)
             start, size = _extent(array.ctypes.data, array.shape, array.strides, array.itemsize)
             memory = self.cupy.cuda.alloc(size)
             memory.copy_from_host(start, size)
             data = memory + (array.ctypes.data - start)
-            return self.cupy.ndarray(array.shape, array.dtype, data, array.strides)
+            return self.cupy.ndarray(array.shape, bits, data, array.strides).view(array.dtype)
 
     def download(self, array):
         if 0 in array.shape:

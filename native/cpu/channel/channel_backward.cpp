@@ -5,7 +5,6 @@
 #include "channel_job.h"
 #include "cpu/runtime/drivers.h"
 #include "cpu/runtime/parameters.h"
-#include "stages.h"
 #include "wide_groups.h"
 
 namespace pynorm::cpu {
@@ -13,10 +12,12 @@ namespace {
 
 // With one sample, or parameters for each, a unit's sums are the whole gradient of its channels.
 bool needs_partials(const ChannelBackward& p) {
-  return (p.dweight.data || p.dbias.data) && p.shape.samples > 1 && !p.parameters_per_sample;
+  return (p.dweight.data || p.dbias.data) && p.shape.samples > 1 && !p.has(Stages::parameter_sets);
 }
 
-bool reduces(const ChannelBackward& p) { return !p.frozen || p.dweight.data || p.dbias.data; }
+bool reduces(const ChannelBackward& p) {
+  return !p.has(Stages::frozen) || p.dweight.data || p.dbias.data;
+}
 
 class Job : public ChannelJob {
  public:
@@ -34,7 +35,11 @@ class Job : public ChannelJob {
 
   void prepare(const Task& task) const {
     const auto unit = units_[task.unit];
-    spread(p_.mean + unit.groups.begin, task, unit, kMean);
+    if (p_.mean) {
+      spread(p_.mean + unit.groups.begin, task, unit, kMean);
+    } else {
+      std::fill_n(column(task, kMean), unit.channels.count, 0.0);
+    }
     spread(p_.rstd + unit.groups.begin, task, unit, kRstd);
     read_parameters(task, unit);
   }
@@ -47,12 +52,13 @@ class Job : public ChannelJob {
 
   void merge(const Task& task) const {
     const auto unit = units_[task.unit];
-    if (!reduces(p_)) return conclude(task, unit, {});
+    if (!reduces(p_)) return conclude(task, unit, 0);
     PartialSums sums =
         reduced_.merged(kGradientSums, column(task, kColumnCount), unit.channels.count);
     sums.count = static_cast<double>(shape_.values_per_group());
-    if (p_.exchange) return post(sums, unit);
-    conclude(task, unit, sums);
+    weigh(task, unit, sums);
+    if (p_.exchange) return post(weighted_sums(task, sums.count), unit);
+    conclude(task, unit, sums.count);
     needs_partials(p_) ? add_to_partials(task, unit, sums) : write_parameters(sums, unit.channels);
   }
 
@@ -60,10 +66,15 @@ class Job : public ChannelJob {
   void exchange(const TaskOf& task_of) const {
     if (!p_.exchange) return;
     const PartialSums sums = gather(kGradientSums);
-    for (int64_t unit = 0; unit < units_.count; ++unit) {
-      conclude(task_of(unit), units_[unit], share_of(sums, units_[unit]));
+    for (int64_t index = 0; index < units_.count; ++index) {
+      const Task task = task_of(index);
+      const auto unit = units_[index];
+      const PartialSums all = share_of(sums, unit);
+      std::copy_n(all.first, unit.groups.count, column(task, kMeanG));
+      std::copy_n(all.second, unit.groups.count, column(task, kMeanGx));
+      conclude(task, unit, all.count);
+      write_parameters(reduced_.total_in(column(task, kColumnCount)), unit.channels);
     }
-    write_parameters(posted(), {0, shape_.channels});
   }
 
   void apply(const Task& task, int64_t part) const {
@@ -72,9 +83,8 @@ class Job : public ChannelJob {
     tile.gain = column(task, kGain);
     tile.mean_g = column(task, kMeanG);
     tile.mean_gx = column(task, kMeanGx);
-    set_gradients(tile, output(tile, operand(p_.dx, task, unit), caching_, p_.accumulate_dx),
-                  output(tile, operand(p_.dskip, task, unit), caching_, p_.accumulate_dskip));
-    tile.frozen = p_.frozen;
+    tile.dx = output(tile, operand(p_.dx, task, unit), caching_, p_.accumulate_dx);
+    tile.dskip = output(tile, operand(p_.dskip, task, unit), caching_, p_.accumulate_dskip);
     applied_.run_tile(kInputGradient, tile, part, unit.channels.count,
                       !caching_.holds_unit || !reduces(p_));
   }
@@ -90,27 +100,40 @@ class Job : public ChannelJob {
     Tile tile = tile_with_statistics(task);
     tile.x = operand(p_.x, task, unit, prefetch_next);
     tile.dy = operand(p_.dy, task, unit, prefetch_next);
-    tile.side = operand(p_.skip, task, unit, prefetch_next);
-    tile.relu_threshold = relu_threshold(p_.y_dtype);
+    tile.skip = operand(p_.skip, task, unit, prefetch_next);
     return tile;
   }
 
-  // Finds gain, mean_g and mean_gx. A count of zero makes the statistics constants.
-  void conclude(const Task& task, const ChannelUnits::Unit& unit, const PartialSums& sums) const {
-    const Scaling scaling = variance_scaling(p_.frozen ? 0 : sums.count, p_.eps);
-    const double *rstd = p_.rstd + unit.groups.begin, *weight = column(task, kWeight);
-    double *gain = column(task, kGain), *mean_g = column(task, kMeanG),
-           *mean_gx = column(task, kMeanGx);
+  // Each group's Σ g and Σ g * x̂, which hold the weight. conclude() makes means of them in place.
+  PartialSums weighted_sums(const Task& task, double count) const {
+    return {column(task, kMeanG), column(task, kMeanGx), count};
+  }
+
+  void weigh(const Task& task, const ChannelUnits::Unit& unit, const PartialSums& sums) const {
+    const double* weight = column(task, kWeight);
+    const PartialSums weighted = weighted_sums(task, sums.count);
     const int64_t size = shape_.group_size();
     for (int64_t group = 0; group < unit.groups.count; ++group) {
-      double db = 0, ds = 0;
-      for (int64_t c = group * size; !p_.frozen && c < (group + 1) * size; ++c) {
-        db += weight[c] * sums.first[c];
-        ds += weight[c] * sums.second[c];
+      double g = 0, gx = 0;
+      for (int64_t c = group * size; c < (group + 1) * size; ++c) {
+        g += weight[c] * sums.first[c];
+        gx += weight[c] * sums.second[c];
       }
+      weighted.first[group] = g, weighted.second[group] = gx;
+    }
+  }
+
+  // Finds gain, mean_g and mean_gx. Frozen statistics are constants, and have neither mean.
+  void conclude(const Task& task, const ChannelUnits::Unit& unit, double count) const {
+    const bool is_frozen = p_.has(Stages::frozen);
+    const Scaling scaling = p_.scaling(is_frozen ? 0 : count);
+    const double* rstd = p_.rstd + unit.groups.begin;
+    double *gain = column(task, kGain), *mean_g = column(task, kMeanG),
+           *mean_gx = column(task, kMeanGx);
+    for (int64_t group = 0; group < unit.groups.count; ++group) {
       gain[group] = scaling.dx_gain(rstd[group]);
-      mean_g[group] = scaling.mean_g(db);
-      mean_gx[group] = scaling.mean_gx(ds, rstd[group]);
+      mean_g[group] = is_frozen ? 0 : scaling.mean_g(mean_g[group]);
+      mean_gx[group] = is_frozen ? 0 : scaling.mean_gx(mean_gx[group], rstd[group]);
     }
     for (Column which : {kGain, kMeanG, kMeanGx}) spread(column(task, which), task, unit, which);
   }
@@ -149,7 +172,8 @@ class Job : public ChannelJob {
 }  // namespace
 
 void solve(const ChannelBackward& problem, Workspace& workspace) {
-  if (has_wide_groups(problem.shape)) return solve_in_slices(problem, workspace);
+  require_stages(problem.pipeline.stages, kChannelStages, "the CPU's kernels");
+  if (has_wide_groups(problem)) return solve_in_slices(problem, workspace);
   const ChannelUnits units(problem, reduces(problem));
   Work work{units.count, units.count, units.effort, problem.exchange != nullptr};
   if (needs_partials(problem)) {

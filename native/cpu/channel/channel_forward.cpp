@@ -17,7 +17,7 @@ class Job : public ChannelJob {
         // A group's channels are neighbours, so the reduction sees each group as one channel.
         reduced_(shape_.outer, units.most_groups, shape_.group_size() * shape_.inner,
                  shape_.channels * shape_.inner, p_.x.dtype) {
-    reduce_parts = p_.frozen ? 0 : reduced_.parts();
+    reduce_parts = p_.has(Stages::frozen) ? 0 : reduced_.parts();
     apply_parts = applied_.parts();
     slot_size = kGain * units.most_channels + reduced_.sums_size();
   }
@@ -27,13 +27,14 @@ class Job : public ChannelJob {
     Tile tile(task.memory, caching_.is_large);
     tile.x = operand(p_.x, task, unit);
     tile.negligible_variance = p_.eps;
+    if (p_.has(Stages::uncentred_groups)) tile.form = Form::uncentred;
     reduced_.run_tile(kMoments, tile, part, unit.groups.count, !caching_.prefetches_units,
                       sums(task));
   }
 
   void merge(const Task& task) const {
     const auto unit = units_[task.unit];
-    if (p_.frozen) {  // a variance is the m2 of a count of 1
+    if (p_.has(Stages::frozen)) {  // a variance is the m2 of a count of 1
       const PartialSums running{sums(task), sums(task) + unit.groups.count, 1};
       read_doubles(p_.running_mean, unit.groups, running.first);
       read_doubles(p_.running_var, unit.groups, running.second);
@@ -57,10 +58,10 @@ class Job : public ChannelJob {
     const auto unit = units_[task.unit];
     Tile tile = tile_with_statistics(task);
     tile.x = operand(p_.x, task, unit, true);
-    tile.side = operand(p_.skip, task, unit, true);
-    tile.out = output(tile, operand(p_.y, task, unit), caching_);
+    tile.skip = operand(p_.skip, task, unit, true);
+    tile.y = output(tile, operand(p_.y, task, unit), caching_);
     applied_.run_tile(kNormalize, tile, part, unit.channels.count,
-                      !caching_.holds_unit || p_.frozen);
+                      !caching_.holds_unit || p_.has(Stages::frozen));
   }
 
  private:
@@ -70,8 +71,8 @@ class Job : public ChannelJob {
                 const PartialSums& moments) const {
     const Span groups = unit.groups;
     double* rstd = column(task, kRstd);
-    if (!p_.frozen && moments.count > 0) update_running(groups, moments, rstd);
-    kernels().rstd(variance_scaling(moments.count, p_.eps), moments.second, rstd, groups.count);
+    if (!p_.has(Stages::frozen) && moments.count > 0) update_running(groups, moments, rstd);
+    kernels().rstd(p_.scaling(moments.count), moments.second, rstd, groups.count);
     if (p_.mean) std::copy_n(moments.first, groups.count, p_.mean + groups.begin);
     if (p_.rstd) std::copy_n(rstd, groups.count, p_.rstd + groups.begin);
     for (int64_t i = 0; p_.variance && i < groups.count; ++i) {
@@ -104,8 +105,9 @@ class Job : public ChannelJob {
 }  // namespace
 
 void solve(const ChannelForward& problem, Workspace& workspace) {
-  if (has_wide_groups(problem.shape)) return solve_in_slices(problem, workspace);
-  const ChannelUnits units(problem, !problem.frozen);
+  require_stages(problem.pipeline.stages, kChannelStages, "the CPU's kernels");
+  if (has_wide_groups(problem)) return solve_in_slices(problem, workspace);
+  const ChannelUnits units(problem, !problem.has(Stages::frozen));
   const Schedule schedule({units.count, units.count, units.effort, problem.exchange != nullptr});
   schedule.run(Job(problem, units, schedule, workspace), workspace);
 }

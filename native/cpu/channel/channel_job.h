@@ -1,8 +1,8 @@
 // What the forward and backward jobs of the channel norms have in common.
 #pragma once
 
-#include "cpu/runtime/caching.h"
 #include "channel_tiling.h"
+#include "cpu/runtime/caching.h"
 #include "cpu/runtime/schedule.h"
 
 namespace pynorm::cpu {
@@ -65,7 +65,7 @@ class ChannelJob : public OptionalSteps {
   Tile tile_with_statistics(const Task& task) const {
     Tile tile(task.memory, caching_.is_large);
     tile.form = Form::channel;
-    tile.activation = problem_.activation;
+    tile.pipeline = pipeline_for_tiles(problem_);
     tile.mean = column(task, kMean);
     tile.rstd = column(task, kRstd);
     tile.channel_weight = column(task, kWeight);
@@ -73,11 +73,9 @@ class ChannelJob : public OptionalSteps {
     return tile;
   }
 
-  // This rank's message.
-  PartialSums posted() const { return unpack(message_); }
-
+  // Into this rank's message.
   void post(const PartialSums& sums, const ChannelUnits::Unit& unit) const {
-    const PartialSums place = share_of(posted(), unit);
+    const PartialSums place = share_of(unpack(message_), unit);
     std::copy_n(sums.first, unit.channels.count, place.first);
     std::copy_n(sums.second, unit.channels.count, place.second);
   }

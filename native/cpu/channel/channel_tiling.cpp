@@ -13,7 +13,6 @@ constexpr int64_t kNarrowRow = 64, kMostFolded = 64, kFoldedLanes = 32, kLeastFo
 constexpr int64_t kRunBytes = 4 * kKiB;     // the least of a unit that lies together in memory
 constexpr int64_t kGroupsInOnePass = 4096;  // of a unit with nothing to reduce
 constexpr int64_t kNearChannels = 2048;     // whose float64 statistics stay in a core's cache
-constexpr int64_t kCostOfExponential = 4;   // in plain norms of as many values
 
 // A tile is an eighth of its unit, within what repays a call and what stays in a core's cache.
 // Beyond kMostTiles they grow instead, which bounds the partial sums.
@@ -40,17 +39,17 @@ int64_t rows_to_fold(const Tile& tile) {
 }
 
 void look_ahead(Tile& tile, bool inputs_too) {
-  tile.out.ahead = write_lookahead(tile);
+  look_ahead_in_output(tile, tile.y), look_ahead_in_output(tile, tile.dx);
   if (inputs_too) look_ahead_in_inputs(tile);
 }
 
 // Runs an operation across a tile whose statistics each own `inner` neighbouring columns. The
 // kernel sees every column of every folded row as a statistic of its own.
-void run_on_lanes(Operation operation, Tile tile, int64_t inner, bool from_memory) {
+void run_on_lanes(Operation operation, Tile& tile, int64_t inner, bool from_memory) {
   const int64_t fold = rows_to_fold(tile), width = tile.width, channels = width / inner;
   tile.rows /= fold;
   tile.width *= fold;
-  for (Operand* operand : tile.operands()) operand->row_stride *= fold;
+  tile.for_each_operand([&](Operand& operand) { operand.row_stride *= fold; });
   look_ahead(tile, from_memory);
   if (fold == 1 && inner == 1) return run(operation, tile);
 
@@ -101,9 +100,7 @@ ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_
   most_groups = groups_.length;
   most_channels = most_groups * shape_.group_size();
   unit_bytes = most_groups * run * shape_.outer;
-  const Activation activation = problem.activation;
-  const bool is_cheap = activation == Activation::none || activation == Activation::relu;
-  effort = bytes * (is_cheap ? 1 : kCostOfExponential);
+  effort = bytes * cost_of(problem.pipeline.stages);
 }
 
 ChannelUnits::Unit ChannelUnits::operator[](int64_t unit) const {
@@ -168,13 +165,12 @@ void TileGrid::run_tile(Operation operation, Tile tile, int64_t part, int64_t ch
   tile.depth = across_ ? 1 : outer.count;
   tile.rows = across_ ? outer.count : count;
   tile.width = across_ ? count * inner.count : inner.count;
-  for (Operand* operand : tile.operands()) {
-    if (!operand->data) continue;
-    const int64_t size = size_of(operand->dtype);
-    operand->data += (outer.begin * outer_stride_ + first * inners_.total + inner.begin) * size;
-    operand->depth_stride = tile.depth > 1 ? outer_stride_ * size : 0;
-    operand->row_stride = (across_ ? outer_stride_ : inners_.total) * size;
-  }
+  tile.for_each_operand([&](Operand& operand) {
+    const int64_t size = size_of(operand.dtype);
+    operand.data += (outer.begin * outer_stride_ + first * inners_.total + inner.begin) * size;
+    operand.depth_stride = tile.depth > 1 ? outer_stride_ * size : 0;
+    operand.row_stride = (across_ ? outer_stride_ : inners_.total) * size;
+  });
   for (auto member : kStatisticInputs) {
     if (tile.*member) tile.*member += first;
   }

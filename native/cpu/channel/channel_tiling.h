@@ -6,6 +6,18 @@
 
 namespace pynorm::cpu {
 
+// What the drivers see to. They leave the other stages to the kernels.
+constexpr Stages kChannelDriverStages = kAffine | Stages::broadcast | Stages::parameter_sets |
+                                        Stages::cast | Stages::exchange | Stages::uncentred_groups;
+constexpr Stages kChannelStages =
+    kChannelDriverStages | Stages::skip | kActivations | Stages::frozen;
+
+inline Pipeline pipeline_for_tiles(const ChannelProblem& problem) {
+  Pipeline pipeline = problem.pipeline;
+  pipeline.stages = without(pipeline.stages, kChannelDriverStages);
+  return pipeline;
+}
+
 class ChannelUnits {
  public:
   struct Unit {
@@ -43,6 +55,7 @@ class TileGrid {
 
   // Merges the segments into the first.
   PartialSums merged(Operation operation, double* sums, int64_t channels) const;
+  PartialSums total_in(double* merged) const { return segment_sums(merged, 0); }
 
  private:
   Span outer_span(int64_t segment) const;

@@ -2,10 +2,9 @@
 
 #include <numeric>
 
-#include "cpu/runtime/caching.h"
 #include "channel_tiling.h"
+#include "cpu/runtime/caching.h"
 #include "cpu/runtime/parameters.h"
-#include "stages.h"
 
 namespace pynorm::cpu {
 namespace {
@@ -91,7 +90,8 @@ class Slices {
         read(p_.bias, p_.channels_per_bias, 0, m.bias);
     for (int64_t i = 0; i < slice.channels.count; ++i) m.weight[i] += p_.weight_offset;
     Tile tile = tile_of_x(slice);
-    tile.form = Form::channel, tile.activation = p_.activation, tile.side = operand(p_.skip, slice);
+    tile.form = Form::channel, tile.pipeline = pipeline_for_tiles(p_),
+    tile.skip = operand(p_.skip, slice);
     tile.mean = spread(mean[slice.statistic], slice, m.mean);
     tile.rstd = spread(rstd[slice.statistic], slice, m.rstd);
     tile.channel_weight = m.weight, tile.channel_bias = m.bias;
@@ -145,8 +145,12 @@ struct SliceSums {
 
 }  // namespace
 
-bool has_wide_groups(const ChannelShape& shape) {
-  return shape.group_size() > 8 * kSliceChannels && shape.outer * shape.inner < 256;
+bool has_wide_groups(const ChannelProblem& problem) {
+  constexpr Stages kStages = kAffine | Stages::broadcast | Stages::parameter_sets | Stages::skip |
+                             kActivations | Stages::cast;
+  const ChannelShape& shape = problem.shape;
+  return is_within(problem.pipeline.stages, kStages) && shape.group_size() > 8 * kSliceChannels &&
+         shape.outer * shape.inner < 256;
 }
 
 void solve_in_slices(const ChannelForward& p, Workspace& workspace) {
@@ -167,7 +171,7 @@ void solve_in_slices(const ChannelForward& p, Workspace& workspace) {
 
   slices.for_each([&](const Slices::Slice& slice) {
     Tile tile = slices.tile(slice, mean, rstd);
-    tile.out = slices.result(tile, p.y, slice);
+    tile.y = slices.result(tile, p.y, slice);
     slices.apply(kNormalize, tile, slice);
   });
 }
@@ -176,10 +180,10 @@ void solve_in_slices(const ChannelBackward& p, Workspace& workspace) {
   const ChannelShape& shape = p.shape;
   const Slices slices(p, 3, workspace);
   const int64_t statistics = slices.statistics(), pieces = slices.per_statistic();
-  const int64_t statistics_per_set = p.parameters_per_sample ? statistics : shape.groups;
+  const int64_t statistics_per_set = p.has(Stages::parameter_sets) ? statistics : shape.groups;
   auto tile_of = [&](const Slices::Slice& slice) {
     Tile tile = slices.tile(slice, p.mean, p.rstd);
-    tile.dy = slices.operand(p.dy, slice), tile.relu_threshold = relu_threshold(p.y_dtype);
+    tile.dy = slices.operand(p.dy, slice);
     return tile;
   };
 
@@ -229,8 +233,8 @@ void solve_in_slices(const ChannelBackward& p, Workspace& workspace) {
     tile.gain = Slices::spread(scaling.dx_gain(rstd), slice, m.gain);
     tile.mean_g = Slices::spread(scaling.mean_g(all.g), slice, m.mean_g);
     tile.mean_gx = Slices::spread(scaling.mean_gx(all.gx, rstd), slice, m.mean_gx);
-    set_gradients(tile, slices.result(tile, p.dx, slice, p.accumulate_dx),
-                  slices.result(tile, p.dskip, slice, p.accumulate_dskip));
+    tile.dx = slices.result(tile, p.dx, slice, p.accumulate_dx);
+    tile.dskip = slices.result(tile, p.dskip, slice, p.accumulate_dskip);
     slices.apply(kInputGradient, tile, slice);
   });
 }

@@ -6,7 +6,7 @@
 
 namespace pynorm::cpu {
 
-bool has_wide_groups(const ChannelShape& shape);
+bool has_wide_groups(const ChannelProblem& problem);
 void solve_in_slices(const ChannelForward& problem, Workspace& workspace);
 void solve_in_slices(const ChannelBackward& problem, Workspace& workspace);
 

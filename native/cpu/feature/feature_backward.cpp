@@ -1,16 +1,23 @@
 // Layer, RMS and L2 norm, backward.
 #include "cpu/runtime/drivers.h"
-#include "feature_tiling.h"
 #include "cpu/runtime/schedule.h"
+#include "feature_tiling.h"
 
 namespace pynorm::cpu {
 namespace {
 
-bool wants_parameters(const FeatureBackward& p) { return p.dweight.data || p.dbias.data; }
-
+bool wants_dweight_or_dbias(const FeatureBackward& p) { return p.dweight.data || p.dbias.data; }
+// Sums down the statistics. A gradient per statistic is one of the sums that dx needs anyway.
+bool wants_parameters(const FeatureBackward& p) {
+  return wants_dweight_or_dbias(p) && !p.has(Stages::parameters_per_statistic);
+}
 bool wants_inputs(const FeatureBackward& p) { return p.dx.data || p.dgate.data; }
-bool sums_dbias(const FeatureBackward& p) { return p.scaling.centred || p.dbias.data; }
-int64_t set_count(const FeatureBackward& p) { return p.parameters_per_outer ? p.shape.outer : 1; }
+bool sums_dbias(const FeatureBackward& p) {
+  return p.scaling.centred || p.bias.data || p.dbias.data;
+}
+int64_t set_count(const FeatureBackward& p) {
+  return p.has(Stages::parameter_sets) ? p.shape.outer : 1;
+}
 
 // Whether the pass that writes dx also sums the parameters' gradients, which saves them a pass of
 // their own. Narrow rows are faster in that pass, whose sums stay in registers.
@@ -30,7 +37,10 @@ class Job : public OptionalSteps {
       : p_(problem),
         tiling_(tiling),
         applied_(tiling.at_least(schedule.least_apply_parts())),
-        weight_(p_.weight, p_.weight_offset, 1, p_.shape, p_.x.dtype, schedule.threads, workspace),
+        weight_(tiling.along_reduced(p_.weight), p_.weight_offset, 1, p_.shape, p_.x.dtype,
+                schedule.threads, workspace),
+        bias_(tiling.along_reduced(p_.bias), 0, 0, p_.shape, p_.x.dtype, schedule.threads,
+              workspace),
         blocks_per_set_(work.blocks / set_count(p_)),
         by_segment_(work.whole_blocks),
         partials_(by_segment_ ? schedule.threads : wants_parameters(p_) * work.blocks,
@@ -43,9 +53,14 @@ class Job : public OptionalSteps {
       recent_ = workspace.take<float>((recent_by_thread_ ? schedule.threads : work.blocks) * 2 *
                                       recent_stride_);
     }
-    reduce_parts = wants_inputs(p_) ? tiling.segments.pieces : 0;
+    reduce_parts = wants_inputs(p_) || tiling.per_statistic ? tiling.segments.pieces : 0;
     apply_parts = applied_.pieces;
-    slot_size = tiling.slot_size(reduce_parts);
+    slot_size = tiling.slot_size(reduce_parts) + tiling.size_of_parameters();
+  }
+
+  void prepare(const Task& task) const {
+    if (!tiling_.per_statistic) return;
+    tiling_.read_parameters(tiling_.unit(task.unit), task.slot + slot_size);
   }
 
   void reduce(const Task& task, int64_t part) const {
@@ -53,7 +68,6 @@ class Job : public OptionalSteps {
     const Span segment = tiling_.segments[part];
     Tile tile = tile_of(task, unit, segment);
     if (!caching_.prefetches_units) look_ahead_in_inputs(tile);
-    tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
     const PartialSums sums = tiling_.sums_in(task.slot, part);
     tile.first = sums.first;
     tile.second = sums.second;
@@ -61,12 +75,13 @@ class Job : public OptionalSteps {
   }
 
   void merge(const Task& task) const {
-    if (!wants_inputs(p_)) return;
+    if (reduce_parts == 0) return;
     const auto unit = tiling_.unit(task.unit);
     PartialSums total = tiling_.sums_in(task.slot, 0);
     for (int64_t part = 1; part < reduce_parts; ++part) {
       absorb(kGradientSums, total, tiling_.sums_in(task.slot, part), unit.statistics());
     }
+    if (tiling_.per_statistic) write_and_weigh(task, unit, total);
     const Scaling scaling = p_.scaling;
     const double* rstd = p_.rstd + unit.first_statistic;
     for (int64_t i = 0; i < unit.statistics(); ++i) {
@@ -103,31 +118,44 @@ class Job : public OptionalSteps {
  private:
   Tile tile_of(const Task& task, const FeatureTiling::Unit& unit, Span segment) const {
     static_assert(kMaxStatistics <= kMaxSegment);
-    Tile tile = tiling_.tile(unit, segment, task.memory, caching_, p_.dbias.data);
+    Tile tile = tiling_.tile(unit, segment, task.memory, caching_, sums_dbias(p_));
     tile.x = tiling_.operand(p_.x, unit, segment);
     tile.dy = tiling_.operand(p_.dy, unit, segment);
     auto all = [](int value) {
       return static_cast<const double*>(constant(value, DType::float64).data);
     };
     tile.mean = p_.mean ? p_.mean + unit.first_statistic : all(0);
-    tile.rstd = p_.from_output ? all(1) : p_.rstd + unit.first_statistic;
+    tile.rstd = p_.has(Stages::from_output) ? all(1) : p_.rstd + unit.first_statistic;
+    tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
+    tile.bias = bias_.segment(unit.outer.begin, segment, task.thread);
+    if (tiling_.per_statistic) tiling_.use_parameters(task.slot + slot_size, tile);
     return tile;
+  }
+
+  // The sums of a statistic that has its own parameters lack the weight, and are their gradients.
+  void write_and_weigh(const Task& task, const FeatureTiling::Unit& unit, PartialSums sums) const {
+    const Span span{unit.first_statistic, unit.statistics()};
+    write_gradient(sums.first, span, p_.dbias), write_gradient(sums.second, span, p_.dweight);
+    const double* weight = tiling_.weights_in(task.slot + slot_size);
+    for (int64_t i = 0; i < span.count; ++i)
+      sums.first[i] *= weight[i], sums.second[i] *= weight[i];
   }
 
   void write_dx(const Task& task, const FeatureTiling::Unit& unit, Span segment, Tile& tile) const {
     if (caching_.prefetches_units) {
       tile.x.ahead = tiling_.to_next(p_.x, unit);
       tile.dy.ahead = tiling_.to_next(p_.dy, unit);
-      tile.side.ahead = tiling_.to_next(p_.gate, unit);
+      tile.gate.ahead = tiling_.to_next(p_.gate, unit);
     }
-    tile.addend = tiling_.operand(p_.dtotal, unit, segment);
-    tile.addend.ahead = lookahead(tile, tile.addend);
-    const FeatureOperand& other = p_.gate.data ? p_.dgate : p_.dx_copy;
-    set_gradients(
-        tile, output(tile, tiling_.operand(p_.dx, unit, segment), caching_, p_.accumulate_dx),
-        output(tile, tiling_.operand(other, unit, segment), caching_, p_.accumulate_dgate));
-    tile.out.ahead = write_lookahead(tile);
-    tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
+    tile.dtotal = tiling_.operand(p_.dtotal, unit, segment);
+    if (tile.dtotal.data) tile.dtotal.ahead = lookahead(tile, tile.dtotal);
+    auto result = [&](const FeatureOperand& array, bool accumulate) {
+      return output(tile, tiling_.operand(array, unit, segment), caching_, accumulate);
+    };
+    tile.dx = result(p_.dx, p_.accumulate_dx);
+    if (p_.dx_copy.data) tile.dx_copy = result(p_.dx_copy, false);
+    if (p_.dgate.data) tile.dgate = result(p_.dgate, p_.accumulate_dgate);
+    look_ahead_in_output(tile, tile.dx);
     const PartialSums merged = tiling_.sums_in(task.slot, 0);
     tile.gain = task.slot;
     tile.mean_g = merged.first;
@@ -168,7 +196,7 @@ class Job : public OptionalSteps {
   const FeatureBackward& p_;
   const FeatureTiling& tiling_;
   Split applied_;
-  FeatureParameter weight_;
+  FeatureParameter weight_, bias_;
   int64_t blocks_per_set_;
   bool by_segment_;
   GradientPartials partials_;

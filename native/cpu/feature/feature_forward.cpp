@@ -2,9 +2,9 @@
 #include <utility>
 
 #include "cpu/runtime/drivers.h"
+#include "cpu/runtime/schedule.h"
 #include "feature_tiling.h"
 #include "quantizer.h"
-#include "cpu/runtime/schedule.h"
 
 namespace pynorm::cpu {
 namespace {
@@ -13,10 +13,11 @@ const FeatureOperand& normalized(const FeatureForward& p) { return p.total.data 
 
 // A sum has no statistics, so rows that adjoin in every operand can be one.
 void join_rows(Tile& tile) {
-  for (const Operand* operand : tile.operands()) {
-    if (operand->data && operand->row_stride != tile.width * size_of(operand->dtype)) return;
-  }
-  tile.width *= std::exchange(tile.rows, 1);
+  bool adjoin = true;
+  tile.for_each_operand([&](const Operand& operand) {
+    adjoin &= operand.row_stride == tile.width * size_of(operand.dtype);
+  });
+  if (adjoin) tile.width *= std::exchange(tile.rows, 1);
 }
 
 // A slot holds a unit's rstd, then its mean and m2 for each segment.
@@ -27,9 +28,10 @@ class Job : public OptionalSteps {
       : p_(problem),
         tiling_(tiling),
         applied_(tiling.at_least(schedule.least_apply_parts())),
-        weight_(p_.weight, p_.weight_offset, 1, p_.shape, normalized(p_).dtype, schedule.threads,
-                workspace),
-        bias_(p_.bias, 0, 0, p_.shape, normalized(p_).dtype, schedule.threads, workspace),
+        weight_(tiling.along_reduced(p_.weight), p_.weight_offset, 1, p_.shape,
+                normalized(p_).dtype, schedule.threads, workspace),
+        bias_(tiling.along_reduced(p_.bias), 0, 0, p_.shape, normalized(p_).dtype, schedule.threads,
+              workspace),
         quantizer_(p_, schedule.threads, workspace),
         columns_(p_.shape, schedule.threads, workspace),
         caching_(tiling.bytes * (p_.total.data  ? 4
@@ -38,7 +40,7 @@ class Job : public OptionalSteps {
                  tiling.unit_bytes, schedule.by_unit) {
     reduce_parts = tiling.segments.pieces;
     apply_parts = quantizer_ ? 1 : applied_.pieces;
-    slot_size = tiling.slot_size(reduce_parts);
+    slot_size = tiling.slot_size(reduce_parts) + tiling.size_of_parameters();
     auto is_read = [&](const FeatureOperand& out) {
       return out.data == p_.x.data || out.data == p_.residual.data || out.data == p_.gate.data;
     };
@@ -52,9 +54,10 @@ class Job : public OptionalSteps {
     const auto unit = tiling_.unit(task.unit);
     const Span segment = tiling_.segments[part];
     Tile tile = tiling_.tile(unit, segment, task.memory, caching_);
+    tile.pipeline.stages = tile.pipeline.stages & Stages::gate_x;  // the others come later
+    if (!p_.has(Stages::gate_x)) tile.gate = {};
     if (p_.residual.data) add_residual(task, unit, segment, tile);
     tile.x = source(task, unit, segment);
-    if (!p_.gate_first) tile.side = {};
     if (!caching_.prefetches_units) {
       if (!p_.residual.data) look_ahead_in_inputs(tile);
     } else if (p_.residual.data) {
@@ -79,6 +82,7 @@ class Job : public OptionalSteps {
     kernels().rstd(p_.scaling, total.second, task.slot, count);
     if (p_.mean) std::copy_n(total.first, count, p_.mean + unit.first_statistic);
     if (p_.rstd) std::copy_n(task.slot, count, p_.rstd + unit.first_statistic);
+    if (tiling_.per_statistic) tiling_.read_parameters(unit, task.slot + slot_size);
   }
 
   void apply(const Task& task, int64_t part) const {
@@ -104,20 +108,23 @@ class Job : public OptionalSteps {
     tile.x = source(task, unit, segment);
     if (caching_.prefetches_units) {
       tile.x.ahead = to_next(p_.x, tile.x, unit, segment);
-      tile.side.ahead = tiling_.to_next(p_.gate, unit);
+      tile.gate.ahead = tiling_.to_next(p_.gate, unit);
     }
     if (!caching_.holds_unit) look_ahead_in_inputs(tile);
-    tile.out = out;
+    tile.y = out;
     tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
     tile.bias = bias_.segment(unit.outer.begin, segment, task.thread);
     tile.mean = tiling_.sums_in(task.slot, 0).first;
     tile.rstd = task.slot;
+    if (tiling_.per_statistic) tiling_.use_parameters(task.slot + slot_size, tile);
     if (some_rows) {
       tile.x.data += some_rows->begin * tile.x.row_stride;
-      tile.mean += some_rows->begin, tile.rstd += some_rows->begin;
+      for (auto member : kStatisticInputs) {
+        if (tile.*member) tile.*member += some_rows->begin;
+      }
       tile.rows = some_rows->count;
     } else {
-      tile.out.ahead = write_lookahead(tile);
+      look_ahead_in_output(tile, tile.y);
     }
     columns_.run(kNormalize, tile, task.thread);
   }
@@ -148,12 +155,11 @@ class Job : public OptionalSteps {
   void add_residual(const Task& task, const FeatureTiling::Unit& unit, Span segment,
                     Tile tile) const {
     tile.x = tiling_.operand(p_.x, unit, segment);
-    tile.addend = tiling_.operand(p_.residual, unit, segment);
-    tile.x.ahead = lookahead(tile, tile.x);
-    tile.addend.ahead = lookahead(tile, tile.addend);
-    tile.out = {tiling_.operand(p_.total, unit, segment), totals_ != nullptr};
-    tile.out.ahead = write_lookahead(tile);
-    if (totals_) tile.other_out = source(task, unit, segment);
+    tile.residual = tiling_.operand(p_.residual, unit, segment);
+    look_ahead_in_inputs(tile);
+    tile.total = {tiling_.operand(p_.total, unit, segment), totals_ != nullptr};
+    look_ahead_in_output(tile, tile.total);
+    if (totals_) tile.kept_total = source(task, unit, segment);
     join_rows(tile);
     columns_.run(kAdd, tile, task.thread);
   }

@@ -3,11 +3,16 @@
 #pragma once
 
 #include "cpu/runtime/caching.h"
-#include "narrow_columns.h"
 #include "cpu/runtime/parameters.h"
 #include "cpu/runtime/partial_sums.h"
+#include "narrow_columns.h"
 
 namespace pynorm::cpu {
+
+// What the drivers see to. They leave the other stages to the kernels.
+constexpr Stages kFeatureDriverStages = kAffine | Stages::broadcast | Stages::parameter_sets |
+                                        Stages::parameters_per_statistic | Stages::clamp |
+                                        Stages::cast | Stages::quantize | Stages::from_output;
 
 class FeatureTiling {
  public:
@@ -20,7 +25,12 @@ class FeatureTiling {
 
   // `dtype` is that of what is normalized.
   FeatureTiling(const FeatureProblem& problem, DType dtype, int64_t least_units)
-      : problem_(problem), shape_(problem.shape) {
+      : per_statistic(problem.has(Stages::parameters_per_statistic)),
+        problem_(problem),
+        shape_(problem.shape) {
+    const Form form = problem.scaling.centred ? Form::centred : Form::uncentred;
+    require_stages(problem.pipeline.stages, kFeatureDriverStages | fused_stages(form),
+                   "the CPU's kernels");
     const int64_t size = size_of(dtype), statistic_bytes = shape_.reduced * size;
     bytes = shape_.outer * shape_.inner * statistic_bytes;
     if (shape_.rows) {  // large enough to repay a kernel call, small enough to prefetch
@@ -41,14 +51,15 @@ class FeatureTiling {
     const int64_t values =
         NarrowColumns::suits(shape_) ? NarrowColumns::kMostValues : 32 * kKiB / size;
     const int64_t depth = std::min(values / shape_.reduced, kMaxStatistics) / shape_.inner;
-    outers_ =
-        Split::to_share(shape_.outer, shape_.rows || problem.parameters_per_outer ? 1 : depth, 1);
+    outers_ = Split::to_share(shape_.outer,
+                              shape_.rows || problem.has(Stages::parameter_sets) ? 1 : depth, 1);
     units = outers_.pieces * inners.pieces;
     unit_statistics_ = outers_.length * inners.length;
     unit_bytes = unit_statistics_ * statistic_bytes;
     // A partial vector takes as long as a whole one, and a statistic as long as two.
     const int64_t width = size * (shape_.rows ? shape_.reduced : shape_.inner);
-    effort = bytes * ceil_div(32, width) + 64 * shape_.outer * shape_.inner;
+    effort = bytes * cost_of(problem.pipeline.stages) * ceil_div(32, width) +
+             64 * shape_.outer * shape_.inner;
   }
 
   Unit unit(int64_t index) const {
@@ -73,9 +84,9 @@ class FeatureTiling {
     tile.rows = shape_.rows ? unit.inner.count : segment.count;
     tile.width = shape_.rows ? segment.count : unit.inner.count;
     tile.form = problem_.scaling.centred || has_bias ? Form::centred : Form::uncentred;
-    tile.side = operand(problem_.gate, unit, segment);
-    tile.gate_activation = problem_.gate_activation;
-    tile.gate_first = problem_.gate_first;
+    tile.gate = operand(problem_.gate, unit, segment);
+    tile.pipeline = problem_.pipeline;
+    tile.pipeline.stages = without(tile.pipeline.stages, kFeatureDriverStages);
     return tile;
   }
 
@@ -105,6 +116,27 @@ class FeatureTiling {
     return {first, first + unit_statistics_, static_cast<double>(segments[part].count)};
   }
 
+  // A parameter that runs along the reduced axis, if this one does.
+  Parameter along_reduced(Parameter parameter) const {
+    return per_statistic ? Parameter{} : parameter;
+  }
+
+  // With parameters per statistic, a slot ends with those of its unit.
+  int64_t size_of_parameters() const { return per_statistic * 2 * unit_statistics_; }
+  void read_parameters(const Unit& unit, double* slot_end) const {
+    const Span span{unit.first_statistic, unit.statistics()};
+    double *weight = slot_end - size_of_parameters(), *bias = weight + unit_statistics_;
+    read_parameter(problem_.weight, problem_.weight_offset, 1, span, weight);
+    read_parameter(problem_.bias, 0, 0, span, bias);
+  }
+  const double* weights_in(const double* slot_end) const { return slot_end - size_of_parameters(); }
+  void use_parameters(const double* slot_end, Tile& tile) const {
+    tile.form = Form::channel;
+    tile.channel_weight = weights_in(slot_end);
+    tile.channel_bias = tile.channel_weight + unit_statistics_;
+  }
+
+  const bool per_statistic;
   Split inners, segments;
   int64_t units, bytes, unit_bytes, effort;
 

@@ -10,16 +10,17 @@ class NarrowColumns {
  public:
   static bool suits(const FeatureShape& shape) { return !shape.rows && shape.inner < 7; }
   static constexpr int64_t kMostValues = 4096;  // of a tile
+  static constexpr int kCopies = kInputCount + kOutputCount;
 
   NarrowColumns(const FeatureShape& shape, int threads, Workspace& workspace)
-      : copies_(workspace.take<Copy>(suits(shape) * threads * kOperandCount)) {
-    for (int i = 0; copies_ && i < threads * kOperandCount; ++i) copies_[i].source = nullptr;
+      : copies_(workspace.take<Copy>(suits(shape) * threads * kCopies)) {
+    for (int i = 0; copies_ && i < threads * kCopies; ++i) copies_[i].source = nullptr;
   }
 
   // Runs an operation on a feature norm's tile, whatever its shape.
-  void run(Operation operation, const Tile& tile, int thread) const {
+  void run(Operation operation, Tile& tile, int thread) const {
     if (!copies_) return cpu::run(operation, tile);
-    Copy* copy = copies_ + thread * kOperandCount;
+    Copy* copy = copies_ + thread * kCopies;
     if (operation == kAdd) {
       copy->source = nullptr;  // the next x is this total, perhaps where the last one lay
       return cpu::run(operation, tile);
@@ -27,27 +28,26 @@ class NarrowColumns {
     Tile turned = tile;
     turned.across = false, turned.depth = 1;
     turned.rows = tile.depth * tile.width, turned.width = tile.rows;
-    for (Operand* operand : turned.operands()) {
-      const bool is_output = operand == &turned.out || operand == &turned.other_out;
-      const bool is_read = !is_output || static_cast<Output*>(operand)->accumulate;
+    auto turn = [&](Operand& operand, bool is_read, bool is_output) {
+      Copy& own = *copy++;
+      if (!operand.data) return;
       // The passes over one tile follow each other, so an input is often there already.
-      if (operand->data && is_read && !copy->holds(tile, *operand)) {
-        move(tile, *operand, *copy, true);
-        copy->source = operand->data, copy->depth = tile.depth, copy->rows = tile.rows;
+      if (is_read && !own.holds(tile, operand)) {
+        move(tile, operand, own, true);
+        own.source = operand.data, own.depth = tile.depth, own.rows = tile.rows;
       }
-      if (operand->data) {
-        // While the kernel computes, it prefetches where its result goes and the next tile's input.
-        const int64_t span =
-            tile.depth > 1 ? tile.depth * operand->depth_stride : tile.rows * operand->row_stride;
-        const intptr_t ahead = reinterpret_cast<intptr_t>(operand->data) + (is_output ? 0 : span) -
-                               reinterpret_cast<intptr_t>(copy->values);
-        *operand = {copy->values, operand->dtype, 0, tile.rows * size_of(operand->dtype), ahead};
-      }
-      ++copy;
-    }
-    turned.out.streaming = turned.other_out.streaming = false;
+      // While the kernel computes, it prefetches where its result goes and the next tile's input.
+      const int64_t span =
+          tile.depth > 1 ? tile.depth * operand.depth_stride : tile.rows * operand.row_stride;
+      const intptr_t ahead = reinterpret_cast<intptr_t>(operand.data) + (is_output ? 0 : span) -
+                             reinterpret_cast<intptr_t>(own.values);
+      operand = {own.values, operand.dtype, 0, tile.rows * size_of(operand.dtype), ahead};
+    };
+    for (Operand* input : turned.inputs()) turn(*input, true, false);
+    for (Output* out : turned.outputs()) turn(*out, out->accumulate, true), out->streaming = false;
     cpu::run(operation, turned);
-    move(tile, tile.out, copy[-2], false), move(tile, tile.other_out, copy[-1], false);
+    copy -= kOutputCount;
+    for (Output* out : tile.outputs()) move(tile, *out, *copy++, false);
   }
 
  private:

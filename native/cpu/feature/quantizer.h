@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/runtime/parameters.h"
-#include "stages.h"
 #include "cpu/runtime/tile.h"
+#include "stages.h"
 
 namespace pynorm::cpu {
 

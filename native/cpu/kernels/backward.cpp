@@ -6,39 +6,31 @@
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
 
-// What the norm itself sees of some values, inside the stages around it.
+// Some values as they were read, and what the norm itself sees of them inside its stages.
 template <class V>
 struct Inside {
-  V d, dy;
+  V x, dy;  // x is less the centre
+  V d{}, dz{};
   Gate<V> gate{};
-  V ungated{};  // whichever of x and dy the gate has multiplied
 };
 
-// A function of (column, lanes) that gives them along one row. An activation's slope is taken at
-// the very value that the forward pass computed.
+// A function of (column, lanes) that gives them along one row.
 template <bool prefetches, class Format, bool across, Form form>
-auto read_inside(const Tile& tile, const Coefficients<Format, across, form>& c, int64_t depth,
-                 int64_t row) {
-  using Real = typename Format::Real;
-  return [&tile, deviation = c.template deviations<prefetches>(tile, depth, row),
+auto read_inside(const Tile& tile, const Coefficients<Format, across, form>& c,
+                 const PointwiseOf<Format, form>& stages, int64_t depth, int64_t row) {
+  return [&stages, deviation = c.template deviations<prefetches>(tile, depth, row),
           dy = read_row<Format, prefetches>(tile.dy, depth, row),
-          side = read_row<Format, prefetches>(tile.side, depth, row),
-          affine = c.affine.from(statistic_of<across>(tile, depth, row))](int64_t i, auto lanes) {
+          gate = read_row<Format, prefetches>(tile.gate, depth, row),
+          skip = read_row<Format, prefetches>(tile.skip, depth, row),
+          affine = c.affine_of(tile, depth, row)](int64_t i, auto lanes) {
     Inside<decltype(dy(i, lanes))> in{deviation(i, lanes), dy(i, lanes)};
-    if (form == Form::channel && tile.activation != Activation::none) {
-      auto z = affine(in.d, i, lanes);
-      if (Format::kFused && tile.side.data) z = z + side(i, lanes);
-      in.dy =
-          activate<Math<Real>>(activation_of<Format>(tile), z, in.dy, tile.relu_threshold).gradient;
+    if constexpr (PointwiseOf<Format, form>::kGated) {
+      if (stages.has(kGates)) in.gate = stages.open(gate(i, lanes));
     }
-    if (kGates<Format, form> && tile.side.data) {
-      in.gate = open_gate<Math<Real>>(tile.gate_activation, side(i, lanes));
-      if (tile.gate_first) {
-        in.ungated = in.d, in.d = in.gate.apply(in.d);
-      } else {
-        in.ungated = in.dy, in.dy = in.gate.apply(in.dy);
-      }
-    }
+    auto opened = [&] { return in.gate; };
+    in.d = stages.prologue(in.x, opened);
+    in.dz = stages.epilogue_adjoint(
+        in.dy, [&] { return affine(in.d, i, lanes); }, [&] { return skip(i, lanes); }, opened);
     return in;
   };
 }
@@ -51,12 +43,12 @@ auto times_weight([[maybe_unused]] const Tile& tile, [[maybe_unused]] int64_t ro
     return [](auto v, int64_t, auto) { return v; };
   } else {
     return [weight = read_parameter<Format, across>(tile.weight, row)](
-               auto v, int64_t i, auto lanes) { return v * weight(i, lanes); };
+               auto v, int64_t i, auto lanes) { return affine_adjoint(v, weight(i, lanes)); };
   }
 }
 
 template <Form form>
-constexpr int kForActivation = form == Form::channel ? kAffine : 0;
+constexpr int kForStages = form == Form::channel ? kFolded : 0;
 
 struct GradientSums {
   static constexpr Form equivalent(Form form) { return form; }
@@ -65,13 +57,14 @@ struct GradientSums {
   static bool run(const Tile& tile, int64_t* too_wide) {
     using Real = typename Format::Real;
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
-    if (!c.template prepare<kStandard | kForActivation<form>>(tile, too_wide)) return false;
+    if (!c.template prepare<kStandard | kForStages<form>>(tile, too_wide)) return false;
+    PointwiseOf<Format, form> stages(tile.pipeline);
     auto row = [&](int64_t depth, int64_t index) {
-      return [inside = read_inside<true>(tile, c, depth, index),
+      return [inside = read_inside<true>(tile, c, stages, depth, index),
               standard = c.standard.from(statistic_of<across>(tile, depth, index)),
               weighted = times_weight<Format, across, form>(tile, index)](int64_t i, auto lanes) {
         auto in = inside(i, lanes);
-        return Terms{weighted(in.dy, i, lanes), standard(in.d, i, lanes)};
+        return Terms{weighted(in.dz, i, lanes), standard(in.d, i, lanes)};
       };
     };
     find_sums<Format, across, form != Form::uncentred>({tile.depth, tile.rows, tile.width}, row,
@@ -94,12 +87,13 @@ struct ParameterSums {
   static bool run(const Tile& tile, int64_t* too_wide) {
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
     if (!c.template prepare<kStandard>(tile, too_wide)) return false;
+    PointwiseOf<Format, form> stages(tile.pipeline);
     auto row = [&](int64_t depth, int64_t index) {
-      return [inside = read_inside<false>(tile, c, depth, index),
+      return [inside = read_inside<false>(tile, c, stages, depth, index),
               standard = c.standard.from(statistic_of<across>(tile, depth, index))](int64_t i,
                                                                                     auto lanes) {
         auto in = inside(i, lanes);
-        return Terms{in.dy, standard(in.d, i, lanes)};
+        return Terms{in.dz, standard(in.d, i, lanes)};
       };
     };
     add_sums<Format, !across, form == Form::centred>({tile.depth, tile.rows, tile.width}, row,
@@ -125,9 +119,10 @@ struct InputGradient {
     using Real = typename Format::Real;
     constexpr bool is_feature = form != Form::channel, can_sum = is_feature && !across;
     constexpr int wanted =
-        kGradient | kForActivation<form> | (can_sum || kGates<Format, form> ? kStandard : 0);
+        kGradient | kForStages<form> | (can_sum || (is_feature && Format::kFused) ? kStandard : 0);
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
     if (!c.template prepare<wanted>(tile, too_wide)) return false;
+    PointwiseOf<Format, form> stages(tile.pipeline);
     Real *dbias, *dweight;
     if constexpr (std::is_same_v<Real, float>) {
       dbias = tile.recent_dbias, dweight = tile.recent_dweight;
@@ -136,38 +131,36 @@ struct InputGradient {
     }
     auto rows = [&](int64_t depth, int64_t row) {
       const int64_t statistic = statistic_of<across>(tile, depth, row);
-      return [&, inside = read_inside<true>(tile, c, depth, row),
+      return [&, inside = read_inside<true>(tile, c, stages, depth, row),
               weighted = times_weight<Format, across, form>(tile, row),
               standard = c.standard.from(statistic), factor = c.dy_factor.from(statistic),
-              correction = c.correction.from(statistic),
-              addend = read_row<Format>(tile.addend, depth, row),
-              earlier = read_row<Format, false>(tile.out, depth, row),
-              write_other = write_row<Format>(tile.other_out, depth, row)](int64_t i, auto lanes) {
+              correction = c.correction.from(statistic), affine = c.affine_of(tile, depth, row),
+              dtotal = read_row<Format>(tile.dtotal, depth, row),
+              earlier = read_row<Format, false>(tile.dx, depth, row),
+              write_copy = write_row<Format>(tile.dx_copy, depth, row),
+              write_dgate = write_row<Format>(tile.dgate, depth, row),
+              write_dskip = write_row<Format>(tile.dskip, depth, row)](int64_t i, auto lanes) {
         auto in = inside(i, lanes);
         if (can_sum && dweight) {
-          add_parameter_terms<form == Form::centred>(dbias, dweight, i, in.dy,
+          add_parameter_terms<form == Form::centred>(dbias, dweight, i, in.dz,
                                                      standard(in.d, i, lanes), lanes);
         }
-        auto dx = weighted(in.dy, i, lanes);
-        dx = !is_feature && tile.frozen ? dx * factor(i, lanes)
+        auto dx = weighted(in.dz, i, lanes);
+        dx = stages.has(Stages::frozen) ? dx * factor(i, lanes)
                                         : fma(dx, factor(i, lanes), correction(in.d, i, lanes));
-        if (is_feature && tile.addend.data) dx = dx + addend(i, lanes);
-        if constexpr (Format::kFused) {
-          auto other = is_feature ? dx : in.dy;  // dx_copy or dskip
-          if (kGates<Format, form> && tile.side.data) {
-            auto y = weighted(standard(in.d, i, lanes), i, lanes);
-            other = tile.gate_first ? in.gate.gate_gradient(in.ungated, dx)
-                                    : in.gate.gate_gradient(y, in.ungated);
-            if (tile.gate_first) dx = in.gate.apply(dx);
-          }
-          if (tile.other_out.data) write_other(i, other, lanes);
-          if (tile.out_is_other) dx = other;
+        if (stages.has(Stages::add)) dx = pynorm::add(dx, dtotal(i, lanes));
+        if (stages.has(Stages::copy_dx)) write_copy(i, dx, lanes);
+        if (stages.has(Stages::skip) && tile.dskip.data) write_dskip(i, in.dz, lanes);
+        if (stages.has(kGates)) {
+          auto both = stages.gate_adjoint(in.gate, in.x, affine(in.d, i, lanes), in.dy, dx);
+          if (tile.dgate.data) write_dgate(i, both.dgate, lanes);
+          dx = both.dx;
         }
-        if (tile.out.accumulate) dx = dx + earlier(i, lanes);
+        if (tile.dx.accumulate) dx = dx + earlier(i, lanes);
         return dx;
       };
     };
-    write_rows<Format>(tile, rows, [&](const Patch& patch) {
+    write_rows<Format>(tile, tile.dx, rows, [&](const Patch& patch) {
       if (!can_sum || !std::is_same_v<Real, float> || !dweight) return;
       if (patch.bottom % kMostRecentRows != 0 || patch.bottom == tile.rows) return;
       const int64_t left = patch.left, count = patch.right - left;

@@ -87,17 +87,11 @@ class Linear {
   PerStatistic<Real, across> slope_, intercept_;
 };
 
-// A tile's activation, given that it has one. ReLU costs less than the fused kernel's branches
-// would, so the plain one has it too.
-template <class Format>
-Activation activation_of(const Tile& tile) {
-  return Format::kFused ? tile.activation : Activation::relu;
-}
-
 template <class Format, Form form>
-constexpr bool kGates = Format::kFused && form == Form::uncentred;
+using PointwiseOf = Pointwise<Math<typename Format::Real>,
+                              Format::kFused ? fused_stages(form) : plain_stages(form)>;
 
-enum Wanted { kStandard = 1, kAffine = 2, kGradient = 4 };
+enum Wanted { kStandard = 1, kFolded = 2, kGradient = 4 };
 
 template <class Format, bool across, Form form>
 struct Coefficients {
@@ -125,10 +119,11 @@ struct Coefficients {
       }
       if constexpr (form == Form::channel) weight = get(tile.channel_weight);
       if constexpr (wanted & kStandard) standard.set(i, rstd, -rest * rstd);
-      // Backward, only an activation needs it.
-      if (wanted == kAffine || (wanted & kAffine && tile.activation != Activation::none)) {
+      // Backward, only an activation or a gate needs it.
+      if (wanted == kFolded ||
+          (wanted & kFolded && has_any(tile.pipeline.stages, kActivations | kGates))) {
         const Doubles slope = rstd * weight;
-        wide |= affine.set(i, slope, get(tile.channel_bias) - rest * slope);
+        wide |= folded.set(i, slope, get(tile.channel_bias) - rest * slope);
       }
       if constexpr (wanted & kGradient) {
         const Doubles gain = get(tile.gain), mean_g = get(tile.mean_g), mean_gx = get(tile.mean_gx);
@@ -154,9 +149,28 @@ struct Coefficients {
     }
   }
 
+  // A function of (d, column, lanes) that gives z = x̂ * weight + bias, in either direction.
+  auto affine_of(const Tile& tile, int64_t depth, int64_t row) const {
+    const int64_t statistic = statistic_of<across>(tile, depth, row);
+    if constexpr (form == Form::channel) {
+      return folded.from(statistic);
+    } else {
+      return
+          [standard = standard.from(statistic),
+           weight = read_parameter<Format, across>(tile.weight, row),
+           bias = read_parameter<Format, across>(tile.bias, row)](auto d, int64_t i, auto lanes) {
+            if constexpr (centred) {
+              return affine<Math<Real>>(standard(d, i, lanes), weight(i, lanes), bias(i, lanes));
+            } else {
+              return affine(standard(d, i, lanes), weight(i, lanes));
+            }
+          };
+    }
+  }
+
   PerStatistic<Real, across> centre;
   Linear<Real, across, centred> standard;  // x̂
-  Linear<Real, across, centred> affine;    // x̂ * weight + bias, for channel norms
+  Linear<Real, across, centred> folded;    // x̂ * weight + bias, for channel norms
   PerStatistic<Real, across> dy_factor;    // dx = g * dy_factor + correction
   Linear<Real, across, centred> correction;
 };

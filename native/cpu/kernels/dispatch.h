@@ -1,8 +1,8 @@
 // Turns a tile's run-time options into template arguments.
 #pragma once
 
-#include "cpu/simd/formats.h"
 #include "cpu/runtime/tile.h"
+#include "cpu/simd/formats.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 

@@ -6,29 +6,17 @@
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
 
-// A function of (values, column, lanes) that is the gate's stage along one row, if there is one at
-// this place in the pipeline.
-template <class Format, Form form>
-auto gate_if(bool is_here, const Tile& tile, int64_t depth, int64_t row) {
-  return [&tile, is_here, gate = read_row<Format>(tile.side, depth, row)](auto v, int64_t i,
-                                                                          auto lanes) {
-    if (!kGates<Format, form> || !tile.side.data || !is_here) return v;
-    return open_gate<Math<typename Format::Real>>(tile.gate_activation, gate(i, lanes)).apply(v);
-  };
-}
-
 struct Add {
   static constexpr Form equivalent(Form) { return Form::uncentred; }
 
   template <class Format, bool, Form>
   static bool run(const Tile& tile, int64_t*) {
-    write_rows<Format>(tile, [&](int64_t depth, int64_t row) {
+    write_rows<Format>(tile, tile.total, [&](int64_t depth, int64_t row) {
       return [x = read_row<Format>(tile.x, depth, row),
-              residual = read_row<Format>(tile.addend, depth, row),
-              write_copy = write_row<Format>(tile.other_out, depth, row),
-              &tile](int64_t i, auto lanes) {
-        auto total = x(i, lanes) + residual(i, lanes);
-        if (tile.other_out.data) write_copy(i, total, lanes);
+              residual = read_row<Format>(tile.residual, depth, row),
+              keep = write_row<Format>(tile.kept_total, depth, row), &tile](int64_t i, auto lanes) {
+        auto total = pynorm::add(x(i, lanes), residual(i, lanes));
+        if (tile.kept_total.data) keep(i, total, lanes);
         return total;
       };
     });
@@ -114,6 +102,7 @@ struct FindMoments {
     };
     const Extent all{tile.depth, tile.rows, tile.width}, sample = sample_of(all, across);
     const double share = share_in(all);
+    PointwiseOf<Format, form> stages(tile.pipeline);
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
     if constexpr (centred) {
       for (int64_t i = 0; i < tile.statistics(); i += kLanes<double>) c.centre.set(i, Doubles{});
@@ -134,10 +123,11 @@ struct FindMoments {
         auto rows_of = [&](auto deviations) {
           return [&, deviations](int64_t depth, int64_t index) {
             index += across ? 0 : begin;
-            return [deviation = deviations(depth, index),
-                    gate = gate_if<Format, form>(true, tile, depth, index),
+            return [&stages, deviation = deviations(depth, index),
+                    gate = read_row<Format>(tile.gate, depth, index),
                     left = across ? begin : 0](int64_t i, auto lanes) {
-              auto d = gate(deviation(left + i, lanes), left + i, lanes);
+              auto d = stages.prologue(deviation(left + i, lanes),
+                                       [&] { return stages.open(gate(left + i, lanes)); });
               return Terms{d, d};
             };
           };
@@ -175,35 +165,18 @@ struct Normalize {
   template <class Format, bool across, Form form>
   static bool run(const Tile& tile, int64_t* too_wide) {
     auto& c = Coefficients<Format, across, form>::in(*tile.memory);
-    constexpr int wanted = form == Form::channel ? kAffine : kStandard;
+    constexpr int wanted = form == Form::channel ? kFolded : kStandard;
     if (!c.template prepare<wanted>(tile, too_wide)) return false;
-    write_rows<Format>(tile, [&](int64_t depth, int64_t row) {
-      const int64_t statistic = statistic_of<across>(tile, depth, row);
-      auto d = c.deviations(tile, depth, row);
-      if constexpr (form == Form::channel) {
-        return [&tile, d, affine = c.affine.from(statistic),
-                skip = read_row<Format>(tile.side, depth, row)](int64_t i, auto lanes) {
-          auto z = affine(d(i, lanes), i, lanes);
-          if (Format::kFused && tile.side.data) z = z + skip(i, lanes);
-          if (tile.activation == Activation::none) return z;
-          return activate<Math<typename Format::Real>>(activation_of<Format>(tile), z);
-        };
-      } else {
-        auto standard = c.standard.from(statistic);
-        auto weight = read_parameter<Format, across>(tile.weight, row);
-        if constexpr (form == Form::centred) {
-          return [=, bias = read_parameter<Format, across>(tile.bias, row)](int64_t i, auto lanes) {
-            return fma(standard(d(i, lanes), i, lanes), weight(i, lanes), bias(i, lanes));
+    PointwiseOf<Format, form> stages(tile.pipeline);
+    write_rows<Format>(tile, tile.y, [&](int64_t depth, int64_t row) {
+      return
+          [&stages, deviation = c.deviations(tile, depth, row),
+           affine = c.affine_of(tile, depth, row), gate = read_row<Format>(tile.gate, depth, row),
+           skip = read_row<Format>(tile.skip, depth, row)](int64_t i, auto lanes) {
+            auto opened = [&] { return stages.open(gate(i, lanes)); };
+            auto z = affine(stages.prologue(deviation(i, lanes), opened), i, lanes);
+            return stages.epilogue(z, [&] { return skip(i, lanes); }, opened);
           };
-        } else {
-          return [=, gate_x = gate_if<Format, form>(tile.gate_first, tile, depth, row),
-                  gate_y = gate_if<Format, form>(!tile.gate_first, tile, depth, row)](int64_t i,
-                                                                                      auto lanes) {
-            auto y = standard(gate_x(d(i, lanes), i, lanes), i, lanes) * weight(i, lanes);
-            return gate_y(y, i, lanes);
-          };
-        }
-      }
     });
     return true;
   }

@@ -75,9 +75,9 @@ class Prefetcher {
 
 struct Prefetchers {
   explicit Prefetchers(const LaneTile& tile)
-      : x(tile.next_x, tile.x.dtype),
-        dy(tile.next_dy, tile.dy.dtype),
-        out(tile.target, tile.out.dtype) {}
+      : x(tile.next_x, tile.arrays[kX].dtype),
+        dy(tile.next_dy, tile.arrays[kDy].dtype),
+        out(tile.target, tile.arrays[tile.arrays[kDy].data ? kDx : kY].dtype) {}
 
   Prefetcher x, dy, out;
 };
@@ -99,13 +99,14 @@ struct Standardizer {
 };
 
 // One group of a tile. Its methods take kStep statistics, from `lane` on.
-template <class V>
+template <class V, Stages kHas>
 class Group {
  public:
   using Real = std::conditional_t<std::is_same_v<V, Pair>, double, float>;
 
   Group(const LaneTile& tile, int64_t group)
       : tile_(tile),
+        stages_(tile.pipeline),
         count_(tile.runs * tile.run),
         means_(tile.mean + group * tile.lanes),
         rstds_(tile.rstd + group * tile.lanes),
@@ -115,10 +116,11 @@ class Group {
     for (int64_t run = 0; run < tile.runs; ++run) {
       for (int64_t i = 0; i < tile.run; ++i, ++value) {
         const int64_t row = (run * tile.groups + group) * tile.run + i;
-        value->row = row, value->index = row * tile.lanes;
-        value->weight = static_cast<Real>(tile.weight[row]),
-        value->bias = static_cast<Real>(tile.bias[row]);
-        if (tile.dweight) value->dweight = value->dbias = V{};
+        value->index = row * tile.lanes;
+        value->weight_index = tile.weight.index[row], value->bias_index = tile.bias.index[row];
+        value->weight = static_cast<Real>(tile.weight.values[value->weight_index]);
+        value->bias = static_cast<Real>(tile.bias.values[value->bias_index]);
+        if (tile.weight.gradient) value->dweight = value->dbias = V{};
       }
     }
   }
@@ -129,9 +131,8 @@ class Group {
     const double share = tile_.scaling.centred ? tile_.scaling.factor : 0;
     V centre{};
     if (tile_.scaling.centred) {
-      const V first = read<V>(tile_.x, values_->index + lane);
-      for_each_value(lane,
-                     [&](Value&, int64_t i) { centre = centre + (read<V>(tile_.x, i) - first); });
+      const V first = get(kX, values_->index + lane);
+      for_each_value(lane, [&](Value&, int64_t i) { centre = centre + (get(kX, i) - first); });
       centre = first + centre * static_cast<Real>(share);
     }
     Pair sum{}, m2{}, mean{};
@@ -139,7 +140,7 @@ class Group {
       V recent_sum{}, recent_squares{};
       for (const int64_t end = smaller(k + kMostAdditions, count_); k < end; ++k) {
         ahead.x.advance();
-        const V d = read<V>(tile_.x, values_[k].index + lane) - centre;
+        const V d = normalized(values_[k].index + lane) - centre;
         recent_sum = recent_sum + d, recent_squares = fma(d, d, recent_squares);
       }
       sum = sum + widen(recent_sum), m2 = m2 + widen(recent_squares);
@@ -164,9 +165,9 @@ class Group {
                                    load<Doubles>(rstds_ + lane, kBoth));
     for_each_value(lane, [&](Value& value, int64_t i) {
       ahead.out.advance();
-      V z = affine(standard(read<V>(tile_.x, i)), value);
-      if (tile_.activation != Activation::none) z = activate<Math<Real>>(tile_.activation, z);
-      write(tile_.out, i, z, only);
+      const V z = affine_of(standard(normalized(i)), value, lane);
+      const V y = stages_.epilogue(z, [&] { return get(kSkip, i); }, [&] { return gate_at(i); });
+      write(tile_.arrays[kY], i, y, only);
     });
     return standard.too_wide;
   }
@@ -178,25 +179,28 @@ class Group {
     V sum_g{}, sum_gx{};
     for_each_value(lane, [&](Value& value, int64_t i) {
       ahead.x.advance(), ahead.out.advance();
-      V x = read<V>(tile_.x, i), dy = read<V>(tile_.dy, i);
-      if (!tile_.from_output) x = standard(x);
-      if (tile_.activation != Activation::none) {
-        V z = affine(x, value);
-        if constexpr (std::is_same_v<V, Pair>) {
-          if (only && tile_.activation == Activation::relu)
-            z = choose(standard.too_wide, z, affine_in_floats(value, lane));
+      Gate<V> gate{};
+      if (stages_.has(kGates)) gate = gate_at(i);
+      auto opened = [&] { return gate; };
+      V x = stages_.prologue(get(kX, i), opened);
+      if (!stages_.has(Stages::from_output)) x = standard(x);
+      V z = affine_of(x, value, lane), skip = stages_.has(Stages::skip) ? get(kSkip, i) : V{};
+      if constexpr (std::is_same_v<V, Pair>) {
+        if (only && stages_.has(kKinkedActivations)) {
+          z = choose(standard.too_wide, z, affine_in_floats(value, lane));
         }
-        dy = activate<Math<Real>>(tile_.activation, z, dy, tile_.relu_threshold).gradient;
       }
-      const V g = dy * value.weight;
+      const V dz =
+          stages_.epilogue_adjoint(get(kDy, i), [&] { return z; }, [&] { return skip; }, opened);
+      const V g = affine_adjoint(dz, weight_of(value, lane));
       sum_g = sum_g + g, sum_gx = fma(g, x, sum_gx);
-      value.standard = x, value.dy = dy;
+      value.standard = x, value.dz = dz;
     });
     auto is_too_wide = [](Mask marks, Doubles a, Doubles b) {
       return marks | ~(magnitude(a) + magnitude(b) < kLargest);
     };
     const Marks too_wide = partwise(is_too_wide, standard.too_wide, widen(sum_g), widen(sum_gx));
-    const bool sums = tile_.dweight && (sizeof(Real) == 8 || !any_of(too_wide));
+    const bool sums = tile_.weight.gradient && (sizeof(Real) == 8 || !any_of(too_wide));
 
     const Scaling& scaling = tile_.scaling;
     const V gain = standard.slope * static_cast<Real>(scaling.dx_gain(1));
@@ -208,26 +212,30 @@ class Group {
     }
     for_each_value(lane, [&](Value& value, int64_t i) {
       ahead.dy.advance();
-      const V x = value.standard, dy = value.dy;
-      if (sums) value.dweight = fma(dy, x, value.dweight), value.dbias = value.dbias + dy;
-      if (!tile_.out.data) return;
-      V dx = gain * (dy * value.weight - fma(x, mean_gx, mean_g));
-      if (tile_.addends[0].data) dx = dx + read<V>(tile_.addends[0], i);
-      if (tile_.dx_copy.data) write(tile_.dx_copy, i, dx, only);
-      if (tile_.addends[1].data) dx = dx + read<V>(tile_.addends[1], i);
-      write(tile_.out, i, dx, only);
+      const V x = value.standard, dz = value.dz;
+      if (sums) add_parameter_terms(value, lane, x, dz);
+      V dx = gain * (affine_adjoint(dz, weight_of(value, lane)) - fma(x, mean_gx, mean_g));
+      if (tile_.arrays[kDtotal].data) dx = pynorm::add(dx, get(kDtotal, i));
+      if (stages_.has(Stages::copy_dx)) put(kDxCopy, i, dx, only);
+      if (stages_.has(Stages::skip)) put(kDskip, i, dz, only);
+      if (stages_.has(kGates)) {
+        const auto both = stages_.gate_adjoint(gate_at(i), get(kX, i), affine_of(x, value, lane),
+                                               get(kDy, i), dx);
+        put(kDgate, i, both.dgate, only), dx = both.dx;
+      }
+      put(kDx, i, dx, only);
     });
     return too_wide;
   }
 
   void add_parameter_sums() const {
-    if (!tile_.dweight) return;
+    if (!tile_.weight.gradient || has_own_parameters()) return;
     auto total = [](V v) {
       return fold_lanes(sum_of_parts(widen(v)), [](auto a, auto b) { return a + b; });
     };
     for_each_value(0, [&](Value& value, int64_t) {
-      tile_.dweight[value.row] += total(value.dweight),
-          tile_.dbias[value.row] += total(value.dbias);
+      tile_.weight.gradient[value.weight_index] += total(value.dweight);
+      tile_.bias.gradient[value.bias_index] += total(value.dbias);
     });
   }
 
@@ -239,22 +247,69 @@ class Group {
 
   // One of a statistic's values, in all the lanes.
   struct Value {
-    V standard, dy, dweight, dbias;
-    int64_t row, index;
+    V standard, dz, dweight, dbias;
+    int64_t index;
+    int32_t weight_index, bias_index;
     Real weight, bias;
   };
 
-  static V affine(V standard, const Value& value) {
-    return fma(standard, splat(value.weight), splat(value.bias));
+  V get(LaneOperand which, int64_t i) const { return read<V>(tile_.arrays[which], i); }
+
+  // A gradient, if it is wanted.
+  void put(LaneOperand which, int64_t i, V v, const Marks* only) const {
+    const LaneArray& array = tile_.arrays[which];
+    if (array.earlier) v = v + read<V>({array.earlier, array.dtype}, i);
+    if (array.data) write(array, i, v, only);
   }
 
-  // What the forward pass computed in a lane that was not too wide for it. ReLU must agree.
+  Gate<V> gate_at(int64_t i) const { return stages_.open(get(kGate, i)); }
+  V normalized(int64_t i) const {
+    return stages_.prologue(get(kX, i), [&] { return gate_at(i); });
+  }
+
+  bool has_own_parameters() const { return stages_.has(Stages::parameters_per_statistic); }
+
+  // A parameter's value, which is `shared` unless each lane has its own.
+  template <class W>
+  W in_lanes(const LaneParameter& parameter, int64_t index, int64_t lane, Real shared) const {
+    if (has_own_parameters()) {
+      return narrow<W>(load<Doubles>(parameter.values + index * tile_.lanes + lane, kBoth));
+    }
+    if constexpr (std::is_same_v<W, Pair>) {
+      return {splat(shared), splat(shared)};
+    } else {
+      return splat(static_cast<float>(shared));
+    }
+  }
+
+  template <class W = V>
+  W weight_of(const Value& value, int64_t lane) const {
+    return in_lanes<W>(tile_.weight, value.weight_index, lane, value.weight);
+  }
+
+  template <class W>
+  W affine_of(W standard, const Value& value, int64_t lane) const {
+    return affine<Math<Real>>(standard, weight_of<W>(value, lane),
+                              in_lanes<W>(tile_.bias, value.bias_index, lane, value.bias));
+  }
+
+  // What the forward pass computed in a lane that was not too wide for it. ReLU must agree. The
+  // sum with a skip has the same sign in either precision.
   Pair affine_in_floats(const Value& value, int64_t lane) const {
     const Standardizer<Floats> standard(load<Doubles>(means_ + lane, kBoth),
                                         load<Doubles>(rstds_ + lane, kBoth));
-    return widen(fma(standard(read<Floats>(tile_.x, value.index + lane)),
-                     splat(static_cast<float>(value.weight)),
-                     splat(static_cast<float>(value.bias))));
+    return widen(
+        affine_of(standard(read<Floats>(tile_.arrays[kX], value.index + lane)), value, lane));
+  }
+
+  void add_parameter_terms(Value& value, int64_t lane, V standard, V dz) const {
+    if (has_own_parameters()) {
+      add_to(tile_.weight.gradient + value.weight_index * tile_.lanes + lane, widen(dz * standard),
+             kBoth);
+      add_to(tile_.bias.gradient + value.bias_index * tile_.lanes + lane, widen(dz), kBoth);
+    } else {
+      value.dweight = fma(dz, standard, value.dweight), value.dbias = value.dbias + dz;
+    }
   }
 
   template <class Body>
@@ -264,6 +319,7 @@ class Group {
   }
 
   const LaneTile& tile_;
+  Pointwise<Math<Real>, kHas> stages_;
   int64_t count_;
   double *means_, *rstds_;
   Value* values_;
@@ -273,18 +329,18 @@ class Group {
 template <class Step>
 [[gnu::flatten, gnu::noinline]] void repeat_wide(const LaneTile& tile, int64_t index, int64_t lane,
                                                  Marks marks, Step step) {
-  const Group<Pair> group(tile, index);
+  const Group<Pair, kFusedLaneStages> group(tile, index);
   Prefetchers ahead(tile);
   step(group, lane, ahead, &marks);
   group.add_parameter_sums();
 }
 
-template <class V>
+template <class V, Stages kHas>
 [[gnu::flatten, gnu::noinline]] void compute(const LaneTile& given) {
   LaneTile tile = given;  // which no store can alias
   Prefetchers ahead(tile);
   for (int64_t index = 0; index < tile.groups; ++index) {
-    Group<V> group(tile, index);
+    Group<V, kHas> group(tile, index);
     auto through_lanes = [&](auto step) {
       for (int64_t lane = 0; lane < tile.lanes; lane += kStep) {
         const Marks too_wide = step(group, lane, ahead, nullptr);
@@ -293,7 +349,7 @@ template <class V>
         }
       }
     };
-    if (tile.dy.data) {
+    if (tile.arrays[kDy].data) {
       through_lanes([](auto& g, auto&&... rest) { return g.backward(rest...); });
       group.add_parameter_sums();
     } else {
@@ -310,19 +366,23 @@ template <class V>
   const bool wide = x.dtype == DType::float64 || residual.dtype == DType::float64 ||
                     total.dtype == DType::float64;
   for (int64_t i = 0; i < count; i += kStep) {
-    wide ? write(total, i, read<Pair>(x, i) + read<Pair>(residual, i))
-         : write(total, i, read<Floats>(x, i) + read<Floats>(residual, i));
+    wide ? write(total, i, pynorm::add(read<Pair>(x, i), read<Pair>(residual, i)))
+         : write(total, i, pynorm::add(read<Floats>(x, i), read<Floats>(residual, i)));
   }
 }
 
 }  // namespace
 
 void run_in_lanes(LaneTile tile) {
-  if (const auto [residual, total] = tile.addends; !tile.dy.data && total.data) {
-    add_residual(tile.x, residual, total, tile.runs * tile.groups * tile.run * tile.lanes);
-    tile.x = total;
+  LaneArray &x = tile.arrays[kX], total = tile.arrays[kTotal];
+  if (total.data) {
+    add_residual(x, tile.arrays[kResidual], total, tile.runs * tile.groups * tile.run * tile.lanes);
+    x = total;
   }
-  tile.x.dtype == DType::float64 ? compute<Pair>(tile) : compute<Floats>(tile);
+  if (x.dtype == DType::float64) return compute<Pair, kFusedLaneStages>(tile);
+  if (is_within(tile.pipeline.stages, kPlainLaneStages))
+    return compute<Floats, kPlainLaneStages>(tile);
+  compute<Floats, kFusedLaneStages>(tile);
 }
 
 }  // namespace pynorm::cpu::PYNORM_ISA

@@ -1,8 +1,8 @@
 // Reading the rows of a tile.
 #pragma once
 
-#include "cpu/simd/formats.h"
 #include "cpu/runtime/tile.h"
+#include "cpu/simd/formats.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 

@@ -4,8 +4,8 @@
 // more than 48 additions in float32 before its sum moves to float64.
 #pragma once
 
-#include "cpu/simd/formats.h"
 #include "cpu/runtime/tile.h"
+#include "cpu/simd/formats.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 

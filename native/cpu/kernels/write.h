@@ -70,8 +70,8 @@ struct Patch {
 // Hands out a tile's output in patches, which keeps what caches want out of the kernels' loops.
 class Patches {
  public:
-  explicit Patches(const Tile& tile)
-      : out_(tile.out),
+  Patches(const Tile& tile, const Output& out)
+      : out_(out),
         size_(size_of(out_.dtype)),
         depth_(tile.depth),
         rows_(tile.rows),
@@ -80,9 +80,9 @@ class Patches {
     // Wide rows that share a weight go a strip at a time, which keeps that part of it in cache.
     strip_ = tile.weight.data && !tile.across && rows_ > 1 && width_ > 1536 ? 1024 : width_;
     rows_adjoin_ = out_.row_stride == strip_ * size_;
-    streams_ = tile.out.streaming && is_whole_lines(out_, width_);
+    streams_ = out.streaming && is_whole_lines(out_, width_);
     buffers_ =
-        tile.out.streaming && !streams_ && (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= kShortRow;
+        out.streaming && !streams_ && (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= kShortRow;
   }
 
   // The next patch, once the last has been stored; false after the end.
@@ -141,8 +141,8 @@ class Patches {
   LineBuffer buffer_;
 };
 
-// A function of (column, values, lanes) that writes one row of an output beside tile.out. It has no
-// line buffer, so it streams only what lies well.
+// A function of (column, values, lanes) that writes one row of an output beside the main one. It
+// has no line buffer, so it streams only what lies well.
 template <class Format>
 auto write_row(const Output& out, int64_t depth, int64_t row) {
   return [&out, start = row_start(out, depth, row)](int64_t i, auto v, auto lanes) {
@@ -155,18 +155,17 @@ auto write_row(const Output& out, int64_t depth, int64_t row) {
   };
 }
 
-// Writes tile.out. `row(depth, index)` gives a function of (column, lanes) with a row's values.
-// done(patch) follows each patch.
+// Writes a kernel's main output. `row(depth, index)` gives a function of (column, lanes) with a
+// row's values, which a fused kernel also calls if `out` is not wanted. done(patch) follows each.
 template <class Format, class Rows, class Done = void (*)(const Patch&)>
-void write_rows(const Tile& tile, const Rows& row, Done done = [](const Patch&) {}) {
+void write_rows(
+    const Tile& tile, const Output& out, const Rows& row, Done done = [](const Patch&) {}) {
   constexpr int kOne = kLanes<typename Format::Real>, kFewVectors = 6;
-  const DType dtype = Format::dtype(tile.out.dtype);
-  auto is_read = [&](const Output& out) {
-    return out.data && (out.accumulate || out.data == tile.x.data || out.data == tile.dy.data ||
-                        out.data == tile.addend.data || out.data == tile.side.data);
-  };
-  const bool in_place = is_read(tile.out) || is_read(tile.other_out);
-  Patches patches(tile);
+  const DType dtype = Format::dtype(out.dtype);
+  const bool in_place =
+      tile.reads(out) || (Format::kFused && (tile.reads(tile.dx_copy) || tile.reads(tile.dgate) ||
+                                             tile.reads(tile.dskip)));
+  Patches patches(tile, out);
   for (Patch next; patches.next(next);) {
     Patch patch = next;
     const int64_t width = patch.right - patch.left;
@@ -177,8 +176,9 @@ void write_rows(const Tile& tile, const Rows& row, Done done = [](const Patch&) 
         auto value = row(patch.depth, r);
         walk([&](int64_t i, auto lanes, bool streaming = false) {
           char* address = to + i * size_of_float(dtype);
-          prefetch_lines<Format>(address, size_of_float(dtype), tile.out.ahead, lanes);
-          Format::write(address, dtype, value(patch.left + i, lanes), lanes, streaming);
+          prefetch_lines<Format>(address, size_of_float(dtype), out.ahead, lanes);
+          auto v = value(patch.left + i, lanes);
+          if (!Format::kFused || out.data) Format::write(address, dtype, v, lanes, streaming);
         });
       }
     };

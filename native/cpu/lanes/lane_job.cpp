@@ -2,9 +2,9 @@
 #include <cstring>
 #include <utility>
 
-#include "lane_problem.h"
 #include "cpu/runtime/parameters.h"
 #include "cpu/runtime/schedule.h"
+#include "lane_problem.h"
 
 namespace pynorm::cpu {
 namespace {
@@ -23,8 +23,7 @@ struct Unit {
 class Units {
  public:
   explicit Units(const LaneProblem& p)
-      : values_(p.runs * p.run),
-        groups_(Split::into(p.groups, std::max(kUnitRows / values_, ceil_div(kLeastRun, p.run)))) {
+      : values_(p.runs * p.run), groups_(Split::into(p.groups, most_groups_of(p))) {
     most_rows = groups_.length * values_;
     // An odd number of grains keeps the rows of a unit out of each other's cache sets.
     const int64_t grains =
@@ -46,36 +45,124 @@ class Units {
   int64_t count, most_rows, most_lanes, most_groups;
 
  private:
+  // Groups that share an item's own parameters stay together, so that its gradients are whole.
+  static int64_t most_groups_of(const LaneProblem& p) {
+    if (p.sets == SetFor::each_item && !p.weight.sharing) return p.groups;
+    return std::max(kUnitRows / (p.runs * p.run), ceil_div(kLeastRun, p.run));
+  }
+
   int64_t values_;
   Split groups_, items_;
 };
 
-// Which of a parameter's values each row of a unit takes.
-class ParameterRows {
- public:
-  ParameterRows(const LaneProblem& p, int64_t sharing) : p_(p), sharing_(sharing) {}
+// Between `width` neighbouring values of each item, and as many rows of lanes. Lanes past the last
+// item get zeros, which add nothing to a gradient.
+void move_rows(char* items, int64_t stride, char* lanes, int64_t width, int64_t size,
+               const Unit& unit, bool inwards) {
+  const int64_t count = unit.items.count, row_bytes = unit.lanes * size;
+  if (!inwards)
+    return kernels().transpose(lanes, row_bytes, items, stride * size, width, count, size);
+  if (count < unit.lanes) std::memset(lanes, 0, width * row_bytes);
+  kernels().transpose(items, stride * size, lanes, row_bytes, count, width, size);
+}
 
-  int64_t length() const { return sharing_ ? p_.groups * p_.run / sharing_ : p_.runs; }
-  Span span(const Unit& unit) const {
-    if (!sharing_) return {0, p_.runs};
-    return {unit.groups.begin * p_.run / sharing_, unit.groups.count * p_.run / sharing_};
+// Hands out a unit's slot.
+struct Room {
+  double* take(int64_t count) { return std::exchange(unused, unused + count); }
+
+  double* unused;
+};
+
+// A parameter and its gradient, between their arrays and a unit's lanes.
+class UnitParameter {
+ public:
+  UnitParameter(const LaneProblem& p, const ItemParameter& parameter, double if_absent)
+      : p_(p), given_(parameter), if_absent_(if_absent), per_item_(p.sets == SetFor::each_item) {}
+
+  // Of a set.
+  int64_t length() const { return span({0, p_.groups}).count; }
+  // For its index, values and gradient, and those of all items on their way.
+  int64_t room(const Units& units) const {
+    return units.most_rows +
+           3 * span({0, units.most_groups}).count * (per_item_ ? units.most_lanes : 1);
   }
 
-  // Calls visit(row, index within the span).
-  template <class Visit>
-  void for_each_row(const Unit& unit, Visit visit) const {
-    const int64_t width = unit.groups.count * p_.run, sharing = sharing_ ? sharing_ : width;
-    for (int64_t row = 0, index = 0; row < unit.rows; index = sharing_ ? 0 : index) {
-      for (const int64_t end = row + width; row < end; ++index) {
-        for (int64_t k = 0; k < sharing; ++k) visit(row++, index);
+  LaneParameter read(const Unit& unit, bool with_gradient, Room& room) const {
+    const Span values = span(unit.groups);
+    const int64_t count = values.count * (per_item_ ? unit.lanes : 1);
+    auto* index = reinterpret_cast<int32_t*>(room.take(unit.rows));
+    const LaneParameter lanes{index, room.take(count), with_gradient ? room.take(count) : nullptr};
+    if (with_gradient) std::fill_n(lanes.gradient, count, 0.0);
+    for (int32_t run = 0; run < p_.runs; ++run) {
+      const int32_t sharing = given_.sharing, width = unit.groups.count * p_.run;
+      for (int32_t i = 0; sharing && i < values.count; ++i) index = std::fill_n(index, sharing, i);
+      for (int32_t done = 0; !sharing && done < width; done += p_.run) {
+        for (int32_t i = 0; i < p_.run; ++i) *index++ = run * p_.run + i;
       }
+    }
+
+    Vector from = given_.values;
+    Span place{unit.batch * given_.batch_stride + values.begin, count};
+    if (per_item_ && from.data) {
+      const int64_t size = size_of(from.dtype);
+      char* items = static_cast<char*>(from.data) +
+                    (place.begin + unit.items.begin * given_.item_stride) * size;
+      from.data = room.unused, place.begin = 0;
+      move_rows(items, given_.item_stride, static_cast<char*>(from.data), values.count, size, unit,
+                true);
+    }
+    read_parameter(from, given_.offset, if_absent_, place, lanes.values);
+    return lanes;
+  }
+
+  void add_gradient(const LaneParameter& lanes, const Unit& unit, double* sums) const {
+    const Span values = span(unit.groups);
+    kernels().add_into(lanes.gradient, sums + values.begin, values.count);
+  }
+
+  void write_gradient_of_items(const LaneParameter& lanes, const Unit& unit, Room room) const {
+    if (!given_.gradient.data) return;
+    const Span values = span(unit.groups);
+    double* items = room.unused;
+    move_rows(reinterpret_cast<char*>(items), values.count, reinterpret_cast<char*>(lanes.gradient),
+              values.count, sizeof(double), unit, false);
+    const int64_t first = (unit.batch * p_.items + unit.items.begin) * length() + values.begin;
+    const int64_t together = values.count == length() ? unit.items.count : 1;
+    for (int64_t item = 0; item < unit.items.count; item += together) {
+      write_gradient(items + item * values.count,
+                     {first + item * length(), together * values.count}, given_.gradient);
     }
   }
 
+  void write_gradient_of_set(const double* sums, int64_t set, Span piece) const {
+    const int64_t count = std::min(piece.count, length() - piece.begin);
+    if (count <= 0) return;
+    write_gradient(sums + piece.begin, {set * length() + piece.begin, count}, given_.gradient);
+  }
+
  private:
+  // The values that some groups take.
+  Span span(Span groups) const {
+    if (!given_.sharing) return {0, p_.runs * p_.run};
+    return {groups.begin * p_.run / given_.sharing, groups.count * p_.run / given_.sharing};
+  }
+
   const LaneProblem& p_;
-  int64_t sharing_;
+  const ItemParameter& given_;
+  double if_absent_;
+  bool per_item_;
 };
+
+bool wants_gradients(const LaneProblem& p) {
+  return p.weight.gradient.data || p.bias.gradient.data;
+}
+bool needs_partials(const LaneProblem& p) {
+  return wants_gradients(p) && p.sets != SetFor::each_item;
+}
+int64_t set_count(const LaneProblem& p) { return p.sets == SetFor::each_batch ? p.batches : 1; }
+int64_t length_of_partials(const LaneProblem& p) {
+  return std::max(UnitParameter(p, p.weight, 1).length(), UnitParameter(p, p.bias, 0).length());
+}
 
 static_assert(sizeof(KernelMemory) >= kLaneMemory);
 
@@ -84,101 +171,88 @@ class Job : public OptionalSteps {
   Job(const LaneProblem& problem, const Units& units, const Work& work, Workspace& workspace)
       : p_(problem),
         units_(units),
-        weights_(p_, p_.values_per_weight),
-        biases_(p_, p_.values_per_bias),
-        partials_(sums(p_) * work.blocks, length_of_partials(p_), true, workspace) {
-    const int arrays =
-        2 + p_.backward + !!p_.addend.data + (p_.total.data || p_.accumulate) + !!p_.dx_copy.data;
-    slot_size =
-        (arrays * units.most_rows + 2 * units.most_groups) * units.most_lanes + 5 * units.most_rows;
-  }
-
-  static bool sums(const LaneProblem& p) { return p.dweight.data || p.dbias.data; }
-  static int64_t length_of_partials(const LaneProblem& p) {
-    return std::max(ParameterRows(p, p.values_per_weight).length(),
-                    ParameterRows(p, p.values_per_bias).length());
+        weight_(p_, p_.weight, 1),
+        bias_(p_, p_.bias, 0),
+        is_backward_(p_.arrays[kDy].data),
+        blocks_per_set_(work.blocks / set_count(p_)),
+        partials_(needs_partials(p_) * work.blocks, length_of_partials(p_), true, workspace) {
+    int arrays = 0;
+    for (const ItemArray& array : p_.arrays) arrays += !!array.data + array.accumulate;
+    slot_size = (arrays * units.most_rows + 2 * units.most_groups) * units.most_lanes +
+                weight_.room(units) + bias_.room(units);
   }
 
   void apply(const Task& task, int64_t) const {
     const Unit unit = units_[task.unit];
-    double* unused = task.slot;
-    auto take = [&](int64_t count) { return std::exchange(unused, unused + count); };
-    auto room_for = [&](const ItemArray& array) {
-      if (!array.data) return LaneArray{};
-      const int64_t doubles = unit.rows * unit.lanes * size_of(array.dtype) / 8;
-      return LaneArray{reinterpret_cast<char*>(take(doubles)), array.dtype};
-    };
-    auto gathered = [&](const ItemArray& array) {
-      return move(array, room_for(array), unit, true);
-    };
-
+    Room room{task.slot};
     LaneTile tile{p_.runs,
                   unit.groups.count,
                   p_.run,
                   unit.lanes,
                   p_.scaling,
-                  p_.activation,
-                  p_.relu_threshold,
+                  p_.pipeline,
                   negligible_variance(p_.scaling, p_.runs * p_.run),
-                  p_.from_output,
                   task.memory};
-    tile.x = gathered(p_.x), tile.dy = gathered(p_.dy), tile.addends[0] = gathered(p_.addend);
-    tile.addends[1] = p_.accumulate ? gathered(p_.out) : room_for(p_.total);
-    tile.out = room_for(p_.out), tile.dx_copy = room_for(p_.dx_copy);
-    tile.mean = take(tile.groups * unit.lanes), tile.rstd = take(tile.groups * unit.lanes);
-    double* values = take(unit.rows);
-    tile.weight = spread(p_.weight, 1, p_.weight_offset, weights_, unit, values, take(unit.rows));
-    tile.bias = spread(p_.bias, 0, 0, biases_, unit, values, take(unit.rows));
-    const Unit next = units_[std::min(task.unit + 1, units_.count - 1)];
-    tile.next_x = upcoming(p_.x, next), tile.next_dy = upcoming(p_.dy, next);
-    tile.target = upcoming(p_.out, unit);
-    if (p_.backward) {
-      if (sums(p_))
-        tile.dweight = take(2 * unit.rows),
-        tile.dbias = std::fill_n(tile.dweight, 2 * unit.rows, 0.0) - unit.rows;
-      if (!p_.mean) std::fill_n(tile.mean, tile.groups * unit.lanes, 0.0);
-      move_statistics(tile, unit);
-      kernels().run_in_lanes(tile);
-      if (sums(p_)) add_to_partials(task, tile, unit);
-    } else {
-      kernels().run_in_lanes(tile);
-      move_statistics(tile, unit);
-      move(p_.total, tile.addends[1], unit, false);
+    for (int which = 0; which < kLaneOperandCount; ++which) {
+      const ItemArray& array = p_.arrays[which];
+      if (!array.data) continue;
+      auto take = [&] {
+        return reinterpret_cast<char*>(
+            room.take(unit.rows * unit.lanes * size_of(array.dtype) / 8));
+      };
+      const LaneArray lanes =
+          tile.arrays[which] = {take(), array.dtype, array.accumulate ? take() : nullptr};
+      if (which < kFirstLaneOutput) move(array, lanes.data, unit, true);
+      if (lanes.earlier) move(array, lanes.earlier, unit, true);
     }
-    move(p_.out, tile.out, unit, false), move(p_.dx_copy, tile.dx_copy, unit, false);
+    tile.mean = room.take(tile.groups * unit.lanes),
+    tile.rstd = room.take(tile.groups * unit.lanes);
+    tile.weight = weight_.read(unit, wants_gradients(p_), room);
+    tile.bias = bias_.read(unit, wants_gradients(p_), room);
+    const Unit next = units_[std::min(task.unit + 1, units_.count - 1)];
+    tile.next_x = upcoming(p_.arrays[kX], next), tile.next_dy = upcoming(p_.arrays[kDy], next);
+    tile.target = upcoming(p_.arrays[is_backward_ ? kDx : kY], unit);
+
+    if (is_backward_ && !p_.mean) std::fill_n(tile.mean, tile.groups * unit.lanes, 0.0);
+    if (is_backward_) move_statistics(tile, unit);
+    kernels().run_in_lanes(tile);
+    if (!is_backward_) move_statistics(tile, unit);
+
+    for (int which = kFirstLaneOutput; which < kLaneOperandCount; ++which) {
+      if (p_.arrays[which].data) move(p_.arrays[which], tile.arrays[which].data, unit, false);
+    }
+    if (needs_partials(p_)) {
+      if (task.is_first) partials_.clear(task.block, {0, length_of_partials(p_)});
+      weight_.add_gradient(tile.weight, unit, partials_.dweight(task.block));
+      bias_.add_gradient(tile.bias, unit, partials_.dbias(task.block));
+    } else {
+      weight_.write_gradient_of_items(tile.weight, unit, room);
+      bias_.write_gradient_of_items(tile.bias, unit, room);
+    }
   }
 
   void finish() const {
-    if (!sums(p_)) return;
-    partials_.total(1, [](int64_t, Span) {});
-    write_gradient(partials_.dweight(0), {0, weights_.length()}, p_.dweight);
-    write_gradient(partials_.dbias(0), {0, biases_.length()}, p_.dbias);
+    if (!needs_partials(p_)) return;
+    partials_.total(set_count(p_), [&](int64_t block, Span piece) {
+      weight_.write_gradient_of_set(partials_.dweight(block), block / blocks_per_set_, piece);
+      bias_.write_gradient_of_set(partials_.dbias(block), block / blocks_per_set_, piece);
+    });
   }
 
   int64_t reduce_parts = 0, apply_parts = 1, slot_size;
 
  private:
-  // Between `width` neighbouring values of each item, and as many rows of lanes. Lanes past the
-  // last item get zeros, which add nothing to a gradient.
-  static void move(char* items, int64_t stride, char* lanes, int64_t width, int64_t size,
-                   const Unit& unit, bool inwards) {
-    const int64_t count = unit.items.count, row_bytes = unit.lanes * size;
-    if (!inwards)
-      return kernels().transpose(lanes, row_bytes, items, stride * size, width, count, size);
-    if (count < unit.lanes) std::memset(lanes, 0, width * row_bytes);
-    kernels().transpose(items, stride * size, lanes, row_bytes, count, width, size);
-  }
-
-  LaneArray move(const ItemArray& array, LaneArray lanes, const Unit& unit, bool inwards) const {
-    if (!array.data) return lanes;
-    const int64_t size = size_of(array.dtype), run = unit.groups.count * p_.run;
-    const int64_t width = array.run_stride == run ? unit.rows : run;
+  void move(const ItemArray& array, char* lanes, const Unit& unit, bool inwards) const {
+    const bool groups_adjoin = array.group_stride == p_.run || p_.groups == 1;
+    const int64_t size = size_of(array.dtype),
+                  run = (groups_adjoin ? unit.groups.count : 1) * p_.run;
+    const int64_t step = groups_adjoin ? array.run_stride : array.group_stride;
+    const int64_t width = step == run ? unit.rows : run;
     int64_t offset = offset_of(array, unit);
-    for (int64_t row = 0; row < unit.rows; row += width, offset += array.run_stride) {
-      move(static_cast<char*>(array.data) + offset * size, array.item_stride,
-           lanes.data + row * unit.lanes * size, width, size, unit, inwards);
+    for (int64_t row = 0; row < unit.rows; row += width, offset += step) {
+      move_rows(static_cast<char*>(array.data) + offset * size, array.item_stride,
+                lanes + row * unit.lanes * size, width, size, unit, inwards);
     }
-    return lanes;
   }
 
   Upcoming upcoming(const ItemArray& array, const Unit& unit) const {
@@ -192,7 +266,7 @@ class Job : public OptionalSteps {
 
   int64_t offset_of(const ItemArray& array, const Unit& unit) const {
     return unit.batch * array.batch_stride + unit.items.begin * array.item_stride +
-           unit.groups.begin * p_.run;
+           unit.groups.begin * array.group_stride;
   }
 
   void move_statistics(const LaneTile& tile, const Unit& unit) const {
@@ -200,32 +274,16 @@ class Job : public OptionalSteps {
         (unit.batch * p_.items + unit.items.begin) * p_.groups + unit.groups.begin;
     for (const auto& [all, lanes] : {std::pair{p_.mean, tile.mean}, {p_.rstd, tile.rstd}}) {
       if (!all) continue;
-      move(reinterpret_cast<char*>(all + first), p_.groups, reinterpret_cast<char*>(lanes),
-           tile.groups, sizeof(double), unit, p_.backward);
+      move_rows(reinterpret_cast<char*>(all + first), p_.groups, reinterpret_cast<char*>(lanes),
+                tile.groups, sizeof(double), unit, is_backward_);
     }
-  }
-
-  static const double* spread(Parameter parameter, double if_absent, double offset,
-                              const ParameterRows& rows, const Unit& unit, double* values,
-                              double* per_row) {
-    if (!parameter.data) return std::fill_n(per_row, unit.rows, if_absent), per_row;
-    const Span span = rows.span(unit);
-    read_doubles(parameter, {unit.batch * parameter.stride + span.begin, span.count}, values);
-    rows.for_each_row(unit, [&](int64_t row, int64_t i) { per_row[row] = values[i] + offset; });
-    return per_row;
-  }
-
-  void add_to_partials(const Task& task, const LaneTile& tile, const Unit& unit) const {
-    if (task.is_first) partials_.clear(task.block, {0, length_of_partials(p_)});
-    double* dweight = partials_.dweight(task.block) + weights_.span(unit).begin;
-    double* dbias = partials_.dbias(task.block) + biases_.span(unit).begin;
-    weights_.for_each_row(unit, [&](int64_t row, int64_t i) { dweight[i] += tile.dweight[row]; });
-    biases_.for_each_row(unit, [&](int64_t row, int64_t i) { dbias[i] += tile.dbias[row]; });
   }
 
   const LaneProblem& p_;
   const Units& units_;
-  ParameterRows weights_, biases_;
+  UnitParameter weight_, bias_;
+  bool is_backward_;
+  int64_t blocks_per_set_;
   GradientPartials partials_;
 };
 
@@ -237,10 +295,11 @@ void solve(const LaneProblem& problem, Workspace& workspace) {
       problem.batches * problem.items * problem.runs * problem.groups * problem.run;
   Work work{units.count, units.count, values * 2 * int64_t{sizeof(float)}};
   work.one_step = true;
-  if (Job::sums(problem)) {
+  if (needs_partials(problem)) {
+    const int64_t sets = set_count(problem);
     const int64_t affordable = GradientPartials::affordable_blocks(
-        Job::length_of_partials(problem), true, values * size_of(problem.x.dtype));
-    work.blocks = std::clamp(affordable, int64_t{1}, units.count);
+        sets * length_of_partials(problem), true, values * size_of(problem.arrays[kX].dtype));
+    work.blocks = sets * std::clamp(affordable, int64_t{1}, units.count / sets);
   }
   const Job job(problem, units, work, workspace);
   Schedule(work).run(job, workspace);

@@ -3,7 +3,7 @@
 // from its sums to its result.
 #pragma once
 
-#include "formulas.h"
+#include "stages.h"
 
 namespace pynorm::cpu {
 
@@ -12,10 +12,43 @@ constexpr int64_t kMostLaneValues = 128;  // per statistic
 
 constexpr int64_t kLaneMemory = kMostLaneValues * 8 * kLaneGrain * sizeof(double);
 
+// Inputs, and then outputs.
+enum LaneOperand {
+  kX,
+  kResidual,
+  kGate,
+  kSkip,
+  kDy,
+  kDtotal,
+  kTotal,
+  kY,
+  kDx,
+  kDxCopy,
+  kDgate,
+  kDskip,
+  kLaneOperandCount
+};
+constexpr int kFirstLaneOutput = kTotal;
+
+// The kernels are compiled with the first of these, and again with the second. To them, parameters
+// per statistic are any that differ between lanes.
+constexpr Stages kPlainLaneStages =
+    Stages::add | Stages::copy_dx | kActivations | Stages::from_output;
+constexpr Stages kFusedLaneStages =
+    kPlainLaneStages | kGates | Stages::skip | Stages::parameters_per_statistic;
+
 // Dense (runs, groups, run, lanes): each group of each lane is a statistic of runs * run values.
 struct LaneArray {
   char* data = nullptr;
   DType dtype = DType::float32;
+  char* earlier = nullptr;  // what an output held, if it accumulates
+};
+
+// A weight with its offset, or a bias, and its gradient, which is added to.
+struct LaneParameter {
+  const int32_t* index;  // for each of (runs, groups, run), the value that it takes
+  double* values;        // where they differ between lanes, each is a row of those
+  double* gradient;      // likewise; null for both parameters or for neither
 };
 
 // Runs of memory that a kernel prefetches as it computes, so that moving them does not wait.
@@ -27,17 +60,14 @@ struct Upcoming {
 struct LaneTile {
   int64_t runs, groups, run, lanes;
   Scaling scaling;
-  Activation activation;
-  double relu_threshold, negligible_variance;
-  bool from_output;
+  Pipeline pipeline;
+  double negligible_variance;
   void* memory;  // the thread's, of kLaneMemory bytes
 
-  LaneArray x{}, dy{}, out{}, dx_copy{};
-  LaneArray addends[2]{};  // forward: the residual, then total; backward: what is added to dx
-  const double *weight{}, *bias{};  // (runs, groups, run)
-  double *dweight{}, *dbias{};      // likewise; both or neither, and added to
-  double *mean{}, *rstd{};          // (groups, lanes)
-  Upcoming next_x{}, next_dy{}, target{};
+  LaneArray arrays[kLaneOperandCount]{};
+  LaneParameter weight{}, bias{};
+  double *mean{}, *rstd{};                 // (groups, lanes)
+  Upcoming next_x{}, next_dy{}, target{};  // the last is y or dx
 };
 
 }  // namespace pynorm::cpu

@@ -1,7 +1,7 @@
 #include <cstdlib>
 
-#include "drivers.h"
 #include "cpu/lanes/lane_problem.h"
+#include "drivers.h"
 #include "tile.h"
 
 namespace pynorm {

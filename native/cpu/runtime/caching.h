@@ -38,16 +38,7 @@ struct Caching {
 // A result that is read before it is written is in cache already, and gains nothing by streaming.
 inline Output output(const Tile& tile, const Operand& to, const Caching& caching,
                      bool accumulate = false) {
-  const bool is_read = accumulate || to.data == tile.x.data || to.data == tile.dy.data ||
-                       to.data == tile.addend.data || to.data == tile.side.data;
-  return {to, caching.is_large && !is_read, accumulate};
-}
-
-// Gives a backward tile dx, and the gradient of its side or the copy of dx. Either may be absent.
-inline void set_gradients(Tile& tile, const Output& dx, const Output& other) {
-  tile.out_is_other = !dx.data;
-  tile.out = dx.data ? dx : other;
-  if (dx.data) tile.other_out = other;
+  return {to, to.data && caching.is_large && !accumulate && !tile.is_input(to.data), accumulate};
 }
 
 constexpr int64_t kLookahead = 4 * kKiB;
@@ -74,14 +65,16 @@ inline int64_t lookahead(const Tile& tile, const Operand& operand) {
 }
 
 inline void look_ahead_in_inputs(Tile& tile) {
-  for (Operand* input : {&tile.x, &tile.dy, &tile.side}) input->ahead = lookahead(tile, *input);
+  for (Operand* input : tile.inputs()) {
+    if (input->data) input->ahead = lookahead(tile, *input);
+  }
 }
 
-// How far ahead to prefetch the output, which is always walked row by row.
-inline int64_t write_lookahead(const Tile& tile) {
-  if (tile.out.streaming || hardware_keeps_up(tile, tile.out)) return 0;
-  if (tile.across) return ceil_div(kLookahead, tile.width * 4) * tile.out.row_stride;
-  return lookahead(tile, tile.out);
+// An output is always walked row by row.
+inline void look_ahead_in_output(const Tile& tile, Output& out) {
+  if (!out.data || out.streaming || hardware_keeps_up(tile, out)) return;
+  out.ahead =
+      tile.across ? ceil_div(kLookahead, tile.width * 4) * out.row_stride : lookahead(tile, out);
 }
 
 }  // namespace pynorm::cpu

@@ -38,6 +38,12 @@ void read_doubles(Vector from, Span span, double* to) {
   kernels().convert(advanced(from, span.begin), {to, DType::float64}, span.count);
 }
 
+void read_parameter(Vector from, double offset, double if_absent, Span span, double* to) {
+  if (!from.data) return static_cast<void>(std::fill_n(to, span.count, if_absent));
+  if (offset == 0) return read_doubles(from, span, to);
+  kernels().convert_and_add(advanced(from, span.begin), offset, {to, DType::float64}, span.count);
+}
+
 void write_doubles(const double* from, Span span, Vector to) {
   kernels().convert({const_cast<double*>(from), DType::float64}, advanced(to, span.begin),
                     span.count);
@@ -57,11 +63,11 @@ FeatureParameter::FeatureParameter(Parameter given, double offset, int if_absent
                                    const FeatureShape& shape, DType normalized, int threads,
                                    Workspace& workspace)
     : values_(given),
-      offset_(offset),
+      offset_(given.data ? offset : 0),
       dtype_(normalized == DType::float64 ? DType::float64 : DType::float32),
       is_constant_(!given.data) {
   if (is_constant_) values_ = {constant(if_absent, dtype_)};
-  if (values_.dtype == dtype_ && offset == 0) return;
+  if (values_.dtype == dtype_ && offset_ == 0) return;
   const int64_t sets = given.stride ? shape.outer : 1, set_bytes = shape.reduced * size_of(dtype_);
   if (sets * shape.reduced <= threads * kMaxSegment || shape.outer * shape.inner >= 512 * sets) {
     char* all = workspace.take<char>(sets * set_bytes);

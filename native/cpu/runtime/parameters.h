@@ -13,6 +13,8 @@ constexpr int64_t kMaxSegment = 8192;  // of a feature norm's reduced axis, per 
 Vector constant(int value, DType dtype);
 
 void read_doubles(Vector from, Span span, double* to);
+// With `offset` added, or `if_absent` where there is no such parameter.
+void read_parameter(Vector from, double offset, double if_absent, Span span, double* to);
 void write_doubles(const double* from, Span span, Vector to);
 // Rounds once, after adding what `to` held if it accumulates.
 void write_gradient(const double* from, Span span, ParameterGradient to);

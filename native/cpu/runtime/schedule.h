@@ -2,9 +2,9 @@
 //
 // A unit is a set of statistics that need nothing from the others, and its values are cut into
 // parts. Where there are units enough, a thread takes each through all the steps while it is in
-// cache (by unit). Otherwise all threads share the parts of a step before the next starts (by step).
-// Units, blocks and the parts of a reduction follow from the shape alone, so both ways, and any
-// number of threads, add the same numbers in the same order.
+// cache (by unit). Otherwise all threads share the parts of a step before the next starts (by
+// step). Units, blocks and the parts of a reduction follow from the shape alone, so both ways, and
+// any number of threads, add the same numbers in the same order.
 #pragma once
 
 #include <memory>
@@ -38,8 +38,8 @@ class Schedule {
  public:
   explicit Schedule(Work work)
       : threads(threads_for(work.effort)), work_(work), memory_(memory_for(threads)) {
-    // By unit unless more than a fifth of the threads' time would go idle. By step, a call that fits
-    // the cores' own caches would move its values between them, which is worth more idle time.
+    // By unit unless more than a fifth of the threads' time would go idle. By step, a call that
+    // fits the cores' own caches would move its values between them, which is worth more idle time.
     const int64_t turns = ceil_div(work.blocks, threads);
     const int64_t busy_fifths = threads > 4 && work.effort <= threads * kMiB / 2 ? 2 : 4;
     by_unit =

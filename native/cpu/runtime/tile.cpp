@@ -5,29 +5,25 @@
 namespace pynorm::cpu {
 namespace {
 
-Kernel choose(Operation operation, const Tile& tile) {
+Kernel choose(Operation operation, Tile& tile) {
   const OperationKernels& choices = *kernels().operations[operation];
   const DType dtype = tile.x.dtype;
-  auto differs = [&](const Operand& operand) { return operand.data && operand.dtype != dtype; };
-  const bool is_plain =
-      !differs(tile.dy) && !differs(tile.addend) && !differs(tile.out) && !tile.side.data &&
-      (tile.activation == Activation::none || tile.activation == Activation::relu) &&
-      (operation == kAdd || !tile.other_out.data);
+  bool is_plain = is_within(tile.pipeline.stages, plain_stages(tile.form));
+  tile.for_each_operand([&](const Operand& operand) { is_plain &= operand.dtype == dtype; });
   if (is_plain) return choices.plain[static_cast<int>(dtype)];
   // A sum is rounded once, so nothing of float64 is narrowed on the way.
-  const bool adds_doubles = operation == kAdd && (tile.addend.dtype == DType::float64 ||
-                                                  tile.out.dtype == DType::float64);
+  const bool adds_doubles = operation == kAdd && (tile.residual.dtype == DType::float64 ||
+                                                  tile.total.dtype == DType::float64);
   return dtype == DType::float64 || adds_doubles ? choices.wide : choices.fused;
 }
 
 // Some neighbouring statistics, which across must lie at one depth.
 Tile slice(Tile tile, int64_t begin, int64_t end) {
-  for (Operand* operand : tile.operands()) {
-    if (!operand->data) continue;
-    operand->data += tile.across ? begin / tile.width * operand->depth_stride +
-                                       begin % tile.width * size_of(operand->dtype)
-                                 : begin * operand->row_stride;
-  }
+  tile.for_each_operand([&](Operand& operand) {
+    operand.data += tile.across ? begin / tile.width * operand.depth_stride +
+                                      begin % tile.width * size_of(operand.dtype)
+                                : begin * operand.row_stride;
+  });
   for (auto member : kStatisticInputs) {
     if (tile.*member) tile.*member += begin;
   }
@@ -39,7 +35,7 @@ Tile slice(Tile tile, int64_t begin, int64_t end) {
 
 }  // namespace
 
-void run(Operation operation, const Tile& tile) {
+void run(Operation operation, Tile& tile) {
   if (choose(operation, tile)(tile, tile.memory->too_wide)) return;
 
   std::bitset<kMaxStatistics> too_wide;  // a copy, since the calls below mark their own
@@ -49,10 +45,11 @@ void run(Operation operation, const Tile& tile) {
   for (int64_t begin = 0, end = 0; begin < tile.statistics(); begin = end) {
     const int64_t stop = tile.across ? (begin / tile.width + 1) * tile.width : tile.rows;
     while (end < stop && too_wide[end] == too_wide[begin]) ++end;
+    Tile some = slice(tile, begin, end);
     if (too_wide[begin]) {
-      kernels().operations[operation]->wide(slice(tile, begin, end), nullptr);
+      kernels().operations[operation]->wide(some, nullptr);
     } else {
-      run(operation, slice(tile, begin, end));
+      run(operation, some);
     }
   }
 }

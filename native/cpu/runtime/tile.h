@@ -38,6 +38,21 @@ enum class Form {
   channel,    // weight and bias belong to the statistic
 };
 
+// The stages that the kernels of each form are compiled with. ReLU costs less than the branches of
+// the fused ones would, so the plain ones have it too.
+constexpr Stages plain_stages(Form form) {
+  return form == Form::channel ? stage_of(Activation::relu) | Stages::frozen : Stages::add;
+}
+constexpr Stages fused_stages(Form form) {
+  return Stages::add | Stages::copy_dx | kActivations | only_if(form != Form::centred, kGates) |
+         only_if(form == Form::channel, Stages::skip | Stages::frozen);
+}
+
+// In plain norms of as many values: an exponential outweighs the rest.
+constexpr int64_t cost_of(Stages stages) {
+  return has_any(stages, kGates | without(kActivations, kKinkedActivations)) ? 4 : 1;
+}
+
 // What would not fit on a small stack. Each thread of a call has its own.
 struct alignas(kCacheLine) KernelMemory {
   double coefficients[8][kMaxStatistics];
@@ -56,29 +71,35 @@ struct TileShape {
   Form form = Form::centred;
 };
 
-constexpr int kOperandCount = 6;
+constexpr int kInputCount = 6, kOutputCount = 7;
 
 // The arrays with a value per element, or per position along the reduced axis.
 struct TileArrays {
-  std::array<Operand*, kOperandCount> operands() {
-    return {&x, &dy, &addend, &side, &out, &other_out};
+  std::array<Operand*, kInputCount> inputs() { return {&x, &residual, &gate, &skip, &dy, &dtotal}; }
+  std::array<Output*, kOutputCount> outputs() {
+    return {&total, &kept_total, &y, &dx, &dx_copy, &dgate, &dskip};
   }
 
-  Operand x, dy, addend;
-  Operand side;  // a channel norm's skip, or an uncentred one's gate
-  Output out;
-  Output other_out;           // the gradient of side, or else a copy of what out is given
-  bool out_is_other = false;  // dx is not wanted, so out takes the gradient of side
+  // Calls visit(operand) for each of those that is given.
+  template <class Visit>
+  void for_each_operand(Visit visit) {
+    for (Operand* input : inputs()) input->data ? visit(*input) : void();
+    for (Operand* output : outputs()) output->data ? visit(*output) : void();
+  }
+
+  PYNORM_INLINE bool is_input(const char* data) const {
+    return data == x.data || data == residual.data || data == gate.data || data == skip.data ||
+           data == dy.data || data == dtotal.data;
+  }
+  PYNORM_INLINE bool reads(const Output& out) const {
+    return out.data && (out.accumulate || is_input(out.data));
+  }
+
+  Operand x, residual, gate, skip, dy, dtotal;
+  Output total, y, dx, dx_copy, dgate, dskip;
+  Output kept_total;  // the thread's own copy of a total that is written past the cache
   // Feature norms: in the dtype that x is computed in, one per column or, across, per row.
   Vector weight, bias;
-};
-
-// What the fused kernels branch on.
-struct TileStages {
-  Activation activation = Activation::none;
-  double relu_threshold = 0;
-  GateActivation gate_activation = GateActivation::silu;
-  bool gate_first = false;
 };
 
 // What is read per statistic.
@@ -87,7 +108,6 @@ struct TileStatistics {
   const double *channel_weight = nullptr, *channel_bias = nullptr;
   // dx = gain * (g - mean_g - x̂ * mean_gx), with g as in kGradientSums.
   const double *gain = nullptr, *mean_g = nullptr, *mean_gx = nullptr;
-  bool frozen = false;  // the statistics do not depend on x
   double negligible_variance = 0;
 };
 
@@ -107,9 +127,10 @@ struct TileSums {
   float *recent_dbias = nullptr, *recent_dweight = nullptr;
 };
 
-struct Tile : TileShape, TileArrays, TileStages, TileStatistics, TileSums {
+struct Tile : TileShape, TileArrays, TileStatistics, TileSums {
   Tile(KernelMemory* memory, bool is_large) : memory(memory), is_large(is_large) {}
 
+  Pipeline pipeline;  // less the stages that are the driver's own
   KernelMemory* memory;
   bool is_large;  // as in Caching
 };
@@ -119,17 +140,17 @@ inline constexpr const double* Tile::* kStatisticInputs[] = {
     &Tile::gain, &Tile::mean_g, &Tile::mean_gx};
 
 enum Operation {
-  kAdd,            // out = x + addend
+  kAdd,            // total = x + residual
   kMoments,        // first = mean, second = m2
-  kNormalize,      // out = y
+  kNormalize,      // y
   kGradientSums,   // first = Σ g, second = Σ g * x̂; g is dy times weight or activation slope
   kParameterSums,  // feature norms: dbias += Σ dy, dweight += Σ dy * x̂ over the statistics
-  kInputGradient,  // out = dx + addend
+  kInputGradient,  // dx, with dtotal added; and dx_copy, dgate and dskip
   kOperationCount,
 };
 
 // A kernel that computes in float32 declines a tile with statistics past that range: it marks
-// those in `too_wide`, leaves out, dbias and dweight alone, and returns false.
+// those in `too_wide`, writes no result, and returns false.
 using Kernel = bool (*)(const Tile& tile, int64_t* too_wide);
 
 struct OperationKernels {
@@ -156,6 +177,6 @@ struct Kernels {
 const Kernels& kernels();
 
 // Runs an operation in the narrowest arithmetic that serves each statistic.
-void run(Operation operation, const Tile& tile);
+void run(Operation operation, Tile& tile);
 
 }  // namespace pynorm::cpu

@@ -57,8 +57,8 @@ struct Math {
   }
 
   template <class V>
-  static V zero_unless_above(V v, Real limit, V w) {
-    return partwise([=](One test, One kept) { return test <= limit ? One{} : kept; }, v, w);
+  static V unless_above(V v, Real limit, V below, V above) {
+    return partwise([=](One test, One a, One b) { return test <= limit ? a : b; }, v, below, above);
   }
 
   template <class V>

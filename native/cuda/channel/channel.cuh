@@ -2,17 +2,28 @@
 #pragma once
 
 #include "cuda/device/fused_access.cuh"
-#include "cuda/runtime/merge.cuh"
 #include "cuda/device/stage_math.cuh"
+#include "cuda/runtime/merge.cuh"
 
 namespace pynorm::cuda {
+
+// The plain kernels have the activations that take little code.
+constexpr Stages plain_channel_stages = Stages::weight | Stages::bias | Stages::broadcast |
+                                        Stages::frozen | Stages::exchange |
+                                        stage_of(Activation::relu) | stage_of(Activation::silu);
+constexpr Stages fused_channel_stages = plain_channel_stages | Stages::weight_offset |
+                                        Stages::parameter_sets | Stages::skip | kActivations |
+                                        Stages::cast | Stages::uncentred_groups;
+
+template <class A>
+using ChannelActivator = Activator<A, A::fused ? fused_channel_stages : plain_channel_stages>;
 
 template <class Real>
 struct Affine {
   Real weight, bias;
 
   __device__ __forceinline__ Real operator()(Real normalized) const {
-    return fma(normalized, weight, bias);
+    return affine<Math<Real>>(normalized, weight, bias);
   }
 };
 
@@ -44,54 +55,6 @@ class ChannelParameters {
 
   Scalar weight_, bias_;
   double weight_offset_;
-};
-
-// Takes a pack through the skip and the activation, in either direction. A kernel must compute z by
-// the same expression in both, so that they agree on which side of zero it falls.
-template <class A>
-class Activator {
-  using Real = typename A::Real;
-  using Values = Real[A::width];
-  using Skip = typename A::Held;  // zeros where there is none
-
- public:
-  explicit Activator(const ChannelForward& problem) : activation_(problem.activation) {}
-  explicit Activator(const ChannelBackward& problem)
-      : activation_(problem.activation),
-        relu_threshold_(static_cast<Real>(relu_threshold(problem.y_dtype))) {}
-
-  __device__ __forceinline__ void forward(Values& z, const Skip& skip) const {
-    each([&](Activation activation, int i) {
-      z[i] = activate<MathOf<A>>(activation, with_skip(z[i], skip[i]));
-    });
-  }
-
-  // z_of(slot) is computed only where the activation needs it.
-  template <class Z>
-  __device__ __forceinline__ void backward(Values& dy, const Skip& skip, Z z_of) const {
-    if (activation_ == Activation::none) return;
-    each([&](Activation activation, int i) {
-      const Real z = with_skip(z_of(i), skip[i]);
-      dy[i] = activate<MathOf<A>>(activation, z, dy[i], relu_threshold_).gradient;
-    });
-  }
-
- private:
-  __device__ __forceinline__ static Real with_skip(Real z, Real skip) {
-    return A::fused ? z + skip : z;
-  }
-
-  template <class Visit>
-  __device__ __forceinline__ void each(Visit visit) const {
-    with_activation<A::fused ? all_activations : plain_activations>(
-        activation_, [&](Activation constant) {
-#pragma unroll
-          for (int i = 0; i < A::width; ++i) visit(constant, i);
-        });
-  }
-
-  Activation activation_;
-  Real relu_threshold_ = 0;
 };
 
 // The tile of an array that only a fused kernel takes, and that may be absent: then it reads as
@@ -127,20 +90,14 @@ struct ChannelSums {
   Correction<Real>* corrections = nullptr;  // null with frozen statistics, or with no dx
 };
 
-// Whether the call needs a fused kernel whatever its dtypes are, in both directions.
-inline bool has_fused_stages(const ChannelProblem& problem) {
-  return problem.skip.data || problem.parameters_per_sample || problem.weight_offset != 0 ||
-         static_cast<int>(problem.activation) >= plain_activations;
-}
-
 // The way back reads the skip only to find an activation's slope.
 PYNORM_INLINE Vector needed_skip(const ChannelBackward& problem) {
-  return problem.activation == Activation::none ? Vector{} : problem.skip;
+  return problem.has(kActivations) ? problem.skip : Vector{};
 }
 
 // Whether a call can do without the merge step between reducing and applying.
 inline bool may_run_whole(const ChannelProblem& problem) {
-  return !problem.exchange && !problem.frozen && problem.shape.outer > 0;
+  return !problem.exchange && !problem.has(Stages::frozen) && problem.shape.outer > 0;
 }
 
 // In batch norm, a group's sums are the parameters' gradients too.
@@ -154,10 +111,16 @@ inline bool is_interleaved(const ChannelProblem& problem) {
   constexpr int64_t tiny_plane = 32, large_batch = 64;
   const ChannelShape& shape = problem.shape;
   if (shape.outer > 1 && shape.inner < tiny_plane) return true;
-  const int width =
-      has_fused_stages(problem) ? FusedPacks::width : pack_bytes / size_of_float(problem.x.dtype);
+  // The directions may differ in their dtypes, so those do not count.
+  const bool is_plain = is_within(problem.pipeline.stages, plain_channel_stages | Stages::cast);
+  const int64_t size = size_of_float(problem.x.dtype);
+  const int width = is_plain ? pack_bytes / size : FusedPacks::width;
+  // Read across, x crosses the bus twice. A small channel stays on chip, and only its packs splice.
+  const bool stays_on_chip =
+      is_plain && may_run_whole(problem) &&
+      shape.values_per_group() * size <= launch_table.small_channel_kilobytes * 1024;
   return shape.inner % width != 0 && shape.outer >= large_batch &&
-         shape.inner < launch_table.smallest_unaligned_plane;
+         shape.inner < launch_table.smallest_unaligned_plane && !stays_on_chip;
 }
 
 }  // namespace pynorm::cuda

@@ -10,7 +10,7 @@ template <class Real>
 static void add_parameter_merges(const ChannelBackward& problem, PartialSums<Real> partials,
                                  const ChannelShape& shape,
                                  std::vector<SumsToMerge<Real>>& merges) {
-  const int64_t sets = problem.parameters_per_sample ? shape.samples : 1;
+  const int64_t sets = problem.has(Stages::parameter_sets) ? shape.samples : 1;
   const auto add = [&](int64_t channels_per_value, const SumsOutput<Real>& output) {
     if (!output.dweight.data && !output.dbias.data) return;
     const ChannelShape by_value{sets, shape.samples / sets * shape.outer, shape.channels,
@@ -33,7 +33,8 @@ static void run_steps(const Kernels& kernels, const ChannelBackward& problem, co
   const bool with_dx = problem.dx.data, applies = with_dx || problem.dskip.data;
   const bool whole = applies && kernels.holds_a_group();
   // Other ranks need this one's sums even when it wants no dx itself.
-  const bool merges_groups = problem.exchange || (with_dx && !whole && !problem.frozen);
+  const bool merges_groups =
+      problem.exchange || (with_dx && !whole && !problem.has(Stages::frozen));
   // Whoever adds up the groups may have the parameters' gradients with them.
   const bool merges_parameters = !(groups_are_parameters(shape) && (whole || merges_groups));
 
@@ -54,7 +55,7 @@ static void run_steps(const Kernels& kernels, const ChannelBackward& problem, co
     const SumsOutput<Real> output{merges_parameters ? ParameterGradient{} : problem.dweight,
                                   merges_parameters ? ParameterGradient{} : problem.dbias,
                                   scratch.corrections,
-                                  variance_scaling(shape.values_per_group(), problem.eps),
+                                  problem.scaling(shape.values_per_group()),
                                   problem.rstd,
                                   problem.weight,
                                   static_cast<Real>(problem.weight_offset),

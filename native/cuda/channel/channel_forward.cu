@@ -11,7 +11,7 @@ static void run_steps(const Kernels& kernels, const ChannelForward& problem, con
   const ChannelShape& shape = problem.shape;
   const int64_t count = shape.values_per_group();
   StatisticsPlan<Real> statistics(
-      {variance_scaling(count, problem.eps), problem.mean, problem.rstd, problem.running_mean,
+      {problem.scaling(count), problem.mean, problem.rstd, problem.running_mean,
        problem.running_var, problem.momentum, problem.unbiased, problem.variance},
       count);
   if (kernels.holds_a_group()) return kernels.launch(problem, statistics);
@@ -20,9 +20,9 @@ static void run_steps(const Kernels& kernels, const ChannelForward& problem, con
   Ranks ranks{problem.exchange};
   std::tie(statistics.partials, statistics.normalizers, ranks.messages) =
       take_arrays<Moments, Normalizer<Real>, double>(
-          workspace, problem.frozen ? 0 : entries(partials), shape.samples * shape.groups,
-          Ranks::message_values(problem));
-  if (problem.frozen) {
+          workspace, problem.has(Stages::frozen) ? 0 : entries(partials),
+          shape.samples * shape.groups, Ranks::message_values(problem));
+  if (problem.has(Stages::frozen)) {
     freeze_statistics(statistics, shape.channels, queue);
   } else {
     statistics.step = Step::reduce;

@@ -16,10 +16,11 @@ void with_channel_kernels(const Problem& problem, std::initializer_list<Vector> 
                           const Queue& queue, Function function) {
   const ChannelShape& shape = problem.shape;
   const bool interleaved = is_interleaved(problem);
-  bool fused = has_fused_stages(problem), aligned = true, has_float64 = false;
+  require_stages(problem.pipeline.stages, fused_channel_stages, "the CUDA kernels");
+  const bool fused = !is_within(problem.pipeline.stages, plain_channel_stages);
+  bool aligned = true, has_float64 = false;
   for (const Vector& array : arrays) {
     if (!array.data) continue;
-    fused |= array.dtype != problem.x.dtype;
     has_float64 |= array.dtype == DType::float64;
     aligned &= !misalignment(array.data);
   }

@@ -159,7 +159,7 @@ __device__ __forceinline__ std::enable_if_t<A::fused> stream_rows(const Strip<A>
 template <class A, class Real = typename A::Real>
 __global__ void __launch_bounds__(strip_block, A::fused ? 2 : 3)
     interleaved_output_kernel(const ChannelForward problem, const StripPlan plan,
-                              const Activator<A> activator,
+                              const ChannelActivator<A> activator,
                               const Normalizer<Real>* const normalizers) {
   Strip<A> strip(plan, Step::apply);
   const Column column = strip.keeps_a_column() ? strip.kept_column() : Column{};
@@ -197,7 +197,7 @@ __device__ __forceinline__ Normalizer<Real> balanced_normalizer(const ChannelBac
 template <class A, class Real = typename A::Real>
 __global__ void __launch_bounds__(strip_block, 2)
     interleaved_sums_kernel(const ChannelBackward problem, const StripPlan plan,
-                            const Activator<A> activator, const PartialSums<Real> partials) {
+                            const ChannelActivator<A> activator, const PartialSums<Real> partials) {
   constexpr int width = A::width;
   Strip<A> strip(plan, Step::reduce);
   const Column column = strip.keeps_a_column() ? strip.kept_column() : Column{};
@@ -241,7 +241,8 @@ struct ToDx {
 template <class A, class Real = typename A::Real>
 __global__ void __launch_bounds__(strip_block, 2)
     interleaved_dx_kernel(const ChannelBackward problem, const StripPlan plan,
-                          const Activator<A> activator, const Correction<Real>* const corrections) {
+                          const ChannelActivator<A> activator,
+                          const Correction<Real>* const corrections) {
   constexpr int width = A::width;
   Strip<A> strip(plan, Step::apply);
   const Column column = strip.keeps_a_column() ? strip.kept_column() : Column{};
@@ -275,7 +276,7 @@ __global__ void __launch_bounds__(strip_block, 2)
       const ToDx<Real>& to = to_dx[i];
       // Frozen statistics need none, and an x that is not finite must not spoil dx.
       const Real correction =
-          problem.frozen ? 0 : fma(to.to_z().deviation(x[i]), to.slope, to.constant);
+          problem.has(Stages::frozen) ? 0 : fma(to.to_z().deviation(x[i]), to.slope, to.constant);
       values[i] = fma(g[i], to.gain, correction) * to.scale;
     }
     if (!A::fused || problem.dx.data)
@@ -316,16 +317,16 @@ class Interleaved {
                     reducing_, statistics.partials, statistics.least_squares);
     } else {
       queue_.launch(interleaved_output_kernel<A>, applying_.grid<Real>(0, 4), problem, applying_,
-                    Activator<A>(problem), statistics.normalizers);
+                    ChannelActivator<A>(problem), statistics.normalizers);
     }
   }
   void launch(const ChannelBackward& problem, Step step, const ChannelSums<Real>& scratch) const {
     if (step == Step::reduce) {
       queue_.launch(interleaved_sums_kernel<A>, reducing_.grid<Real>(2, 4), problem, reducing_,
-                    Activator<A>(problem), scratch.partials);
+                    ChannelActivator<A>(problem), scratch.partials);
     } else {
       queue_.launch(interleaved_dx_kernel<A>, applying_.grid<Real>(0, 6), problem, applying_,
-                    Activator<A>(problem), scratch.corrections);
+                    ChannelActivator<A>(problem), scratch.corrections);
     }
   }
 

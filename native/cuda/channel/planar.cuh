@@ -86,7 +86,7 @@ struct PlanarPlace {
 template <class A, class Real = typename A::Real>
 __global__ void __launch_bounds__(largest_block, 2)
     planar_forward_kernel(const ChannelForward problem, const PlanarPlan plan,
-                          const Activator<A> activator,
+                          const ChannelActivator<A> activator,
                           const __grid_constant__ StatisticsPlan<Real> statistics) {
   PlanarTeam<A> team(plan.teams, statistics.step);
   const PlanarPlace<A> place(problem.shape, plan, team);
@@ -100,9 +100,9 @@ __global__ void __launch_bounds__(largest_block, 2)
   const ChannelParameters<A> parameters(problem, place);
   const Owned owned{team.index(), place.has_statistic, place.share.template values<A>()};
   Normalizer<Real> normalize[1];
-  const bool signs_matter = problem.activation == Activation::relu;
-  if (!find_normalizers<Norms::channels>(team, x, plan.teams, statistics, owned, normalize,
-                                         signs_matter)) {
+  const bool signs_matter = problem.has(kKinkedActivations);
+  constexpr Norms norms = A::fused ? Norms::channels : Norms::centred_channels;
+  if (!find_normalizers<norms>(team, x, plan.teams, statistics, owned, normalize, signs_matter)) {
     return;
   }
 
@@ -118,16 +118,10 @@ __global__ void __launch_bounds__(largest_block, 2)
   });
 }
 
-template <class Real>
-PYNORM_SLOW_PATH void store_gradients(ParameterGradient dbias, ParameterGradient dweight,
-                                      int64_t channel, Real sum, Real normalized_sum) {
-  store_gradient(dbias, channel, sum), store_gradient(dweight, channel, normalized_sum);
-}
-
 template <class A, class Real = typename A::Real>
 __global__ void __launch_bounds__(A::fused ? threads_with(96) : largest_block, A::fused ? 1 : 2)
     planar_backward_kernel(const ChannelBackward problem, const PlanarPlan plan, const Step step,
-                           const Activator<A> activator, const ChannelSums<Real> scratch,
+                           const ChannelActivator<A> activator, const ChannelSums<Real> scratch,
                            const Corrector<Real> corrector) {
   PlanarTeam<A> team(plan.teams, step);
   const PlanarPlace<A> place(problem.shape, plan, team);
@@ -197,8 +191,9 @@ __global__ void __launch_bounds__(A::fused ? threads_with(96) : largest_block, A
     Real values[A::width];
 #pragma unroll
     for (int i = 0; i < A::width; ++i) {
-      const Real g = terms.dy[i] * affine.weight;
-      values[i] = normalize.times_rstd(problem.frozen ? g : correct(g, terms.normalized[i]));
+      const Real g = affine_adjoint(terms.dy[i], affine.weight);
+      values[i] =
+          normalize.times_rstd(problem.has(Stages::frozen) ? g : correct(g, terms.normalized[i]));
     }
     if (with_dx) store_or_add(dx, problem.accumulate_dx, place.share, round, count, values);
     if (A::fused && problem.dskip.data) {
@@ -231,13 +226,13 @@ class Planar {
   }
 
   void launch(const ChannelForward& problem, const StatisticsPlan<Real>& statistics) const {
-    queue_.launch(planar_forward_kernel<A>, grid(), problem, plan_, Activator<A>(problem),
+    queue_.launch(planar_forward_kernel<A>, grid(), problem, plan_, ChannelActivator<A>(problem),
                   statistics);
   }
   void launch(const ChannelBackward& problem, Step step, const ChannelSums<Real>& scratch) const {
-    queue_.launch(planar_backward_kernel<A>, grid(), problem, plan_, step, Activator<A>(problem),
-                  scratch,
-                  Corrector<Real>(variance_scaling(shape_.values_per_group(), problem.eps)));
+    queue_.launch(planar_backward_kernel<A>, grid(), problem, plan_, step,
+                  ChannelActivator<A>(problem), scratch,
+                  Corrector<Real>(problem.scaling(shape_.values_per_group())));
   }
 
  private:

@@ -140,7 +140,7 @@ class SharedTile<FusedPacks> {
     return dtype == DType::float32 ? 2 * pack_bytes : pack_bytes;
   }
 
-  // Has room for an array of this dtype. That must be float32 if the tile is to be widened.
+  // Has room for an array of this dtype. That must be float32 if the tile is to be set.
   __device__ __forceinline__ SharedTile(const Share& share, int rounds, char*& shared, DType room)
       : share(share),
         rounds_(rounds),
@@ -168,11 +168,11 @@ class SharedTile<FusedPacks> {
     return unpack(dtype_, slot(round, 0), slot(round, 1));
   }
 
-  // The same slots, for what a stage makes of their values. Only such a tile can be set.
-  __device__ __forceinline__ SharedTile widened() const {
-    SharedTile wide = *this;
-    wide.dtype_ = DType::float32;
-    return wide;
+  // The same slots, for values of another dtype. Only a tile that holds float32 can be set.
+  __device__ __forceinline__ SharedTile holding(DType dtype) const {
+    SharedTile other = *this;
+    other.dtype_ = dtype;
+    return other;
   }
   __device__ __forceinline__ void set(int round, const Held& pack) {
     const auto words = bits_as<Pack<uint4, 2>>(pack);

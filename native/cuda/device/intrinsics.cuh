@@ -100,8 +100,9 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-// An mbarrier in shared memory completes a phase when a number of bytes has come from the blocks of a cluster.
-// Unlike a cluster barrier, it does not wait for the threads' loads and stores to global memory.
+// An mbarrier in shared memory completes a phase when a number of bytes has come from the blocks of
+// a cluster. Unlike a cluster barrier, it does not wait for the threads' loads and stores to global
+// memory.
 using Mbarrier = uint64_t;
 
 // All threads of the cluster call this, before any sends.
@@ -115,6 +116,14 @@ __device__ __forceinline__ void init_mbarriers(Mbarrier* first, Mbarrier* second
         : "memory");
   }
   __syncthreads();
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// All threads of the cluster call this last. No block then ends while a word is on its way, which
+// the mbarriers ensure as well, but racecheck cannot see.
+__device__ __forceinline__ void leave_cluster() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 #endif
 }

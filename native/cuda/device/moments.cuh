@@ -137,12 +137,14 @@ struct StatisticsPlan {
   Normalizer<Real>* normalizers = nullptr;  // read by Step::apply
 };
 
-// What a forward kernel is compiled for: one kind of feature norm, any, or the channel norms.
-enum class Norms { uncentred, centred, features, channels };
+// What a forward kernel is compiled for: feature norms without a mean, with one, or either; or
+// channel norms with one, or either.
+enum class Norms { uncentred, centred, features, centred_channels, channels };
 
 template <Norms Of, class Real>
 __device__ __forceinline__ bool is_centred(const StatisticsPlan<Real>& plan) {
-  return Of == Norms::features ? plan.output.scaling.centred : Of != Norms::uncentred;
+  return Of == Norms::features || Of == Norms::channels ? plan.output.scaling.centred
+                                                        : Of != Norms::uncentred;
 }
 
 // Stands for the factors of a gate where a kernel has none.
@@ -274,7 +276,7 @@ __device__ __forceinline__ bool find_normalizers(Team& team, Tile& x, const Team
     const bool leads = s < owned.count && team.member() == 0, writes = leads && team.part == 0;
     if (step == Step::whole) {
       normalizers[s] = conclude<Of>(d[s], plan, index, writes && plan.is_stored, as_stored);
-      if (Of == Norms::channels && writes && plan.output.keeps_moments())
+      if (Of >= Norms::centred_channels && writes && plan.output.keeps_moments())
         keep_moments(d[s], plan, index);
     } else if (leads) {
       store_partial(plan.partials + index * teams.parts.value() + team.part, d[s], count,

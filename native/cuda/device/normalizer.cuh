@@ -84,6 +84,9 @@ struct alignas(2 * sizeof(Real)) Correction {
   __device__ __forceinline__ Real operator()(Real g, Real normalized) const {
     return fma(-normalized, slope, g - offset);
   }
+  __device__ __forceinline__ Correction times(Real weight) const {
+    return {offset * weight, slope * weight};
+  }
 };
 
 // Makes a Correction from the sums of g and of g * x̂, as Scaling says, with no float64.

@@ -1,8 +1,6 @@
 // The functions that stages.h asks of a back end, and its activations on whole packs.
 #pragma once
 
-#include <iterator>
-
 #include "pack.cuh"
 #include "stages.h"
 
@@ -35,26 +33,57 @@ struct Math {
   __device__ __forceinline__ static Real at_most(Real v, Real limit) {
     return v > limit ? limit : v;
   }
-  __device__ __forceinline__ static Real zero_unless_above(Real v, Real limit, Real w) {
-    return v <= limit ? 0 : w;
+  __device__ __forceinline__ static Real unless_above(Real v, Real limit, Real below, Real above) {
+    return v <= limit ? below : above;
   }
 };
 
 template <class A>
 using MathOf = Math<typename A::Stored>;
 
-// The plain kernels are compiled with the first few activations, which take little code.
-constexpr int plain_activations = 3, all_activations = std::size(kActivationNames);
+// Takes a pack through a skip and an activation, in either direction, for a kernel that is compiled
+// with `Has`. A kernel must compute z by the same expression in both, so that they agree on which
+// side of zero it falls.
+template <class A, Stages Has>
+class Activator {
+  using Values = typename A::Real[A::width];
+  using Held = typename A::Held;
 
-// Calls function(activation) with a constant, where `activation` is among the first `Count`. So a
-// kernel branches once for a pack, and not for each value.
-template <int Count, int First = 0, class Function>
-__device__ __forceinline__ void with_activation(Activation activation, Function function) {
-  if constexpr (First < Count) {
-    constexpr auto constant = static_cast<Activation>(First);
-    if (activation == constant) return function(constant);
-    with_activation<Count, First + 1>(activation, function);
+ public:
+  explicit Activator(const Problem& problem) : stages_(problem.pipeline) {}
+
+  __device__ __forceinline__ void forward(Values& z, const Held& skip = {}) const {
+    each([&](const auto& stages, int i) {
+      z[i] = stages.epilogue(z[i], [&] { return skip[i]; }, nullptr);
+    });
   }
-}
+
+  // z_of(slot) is computed only where the activation needs it.
+  template <class Z>
+  __device__ __forceinline__ void backward(Values& dy, const Held& skip, Z z_of) const {
+    if (stages_.activation() == Activation::none) return;
+    each([&](const auto& stages, int i) {
+      dy[i] =
+          stages.epilogue_adjoint(dy[i], [&] { return z_of(i); }, [&] { return skip[i]; }, nullptr);
+    });
+  }
+
+ private:
+  // With the activation as a constant, so that a kernel branches once for a pack.
+  template <int Number = 0, class Visit>
+  __device__ __forceinline__ void each(Visit visit) const {
+    constexpr auto constant = static_cast<Activation>(Number);
+    if constexpr (is_within(stage_of(constant), Has)) {
+      if (stages_.activation() == constant) {
+#pragma unroll
+        for (int i = 0; i < A::width; ++i) visit(stages_.with(constant), i);
+        return;
+      }
+    }
+    if constexpr (Number + 1 < kActivationCount) each<Number + 1>(visit);
+  }
+
+  Pointwise<MathOf<A>, Has&(Stages::skip | kActivations)> stages_;
+};
 
 }  // namespace pynorm::cuda

@@ -20,12 +20,14 @@ enum class Step { whole, reduce, apply };
 
 // What a team looks like. It decides the order of additions, and so the bits of a sum.
 struct TeamShape {
-  int64_t lanes;       // at least this many
-  int side_by_side = 1;     // teams side by side: a power of two up to a warp
-  int64_t parts = 1;   // blocks per team
-  bool split = false;  // those are no cluster, and each sums only its own part
+  int64_t lanes;         // at least this many
+  int side_by_side = 1;  // teams side by side: a power of two up to a warp
+  int64_t parts = 1;     // blocks per team
+  bool split = false;    // those are no cluster, and each sums only its own part
 
-  int span() const { return static_cast<int>(round_to_warps(ceil_div(lanes, parts) * side_by_side)); }
+  int span() const {
+    return static_cast<int>(round_to_warps(ceil_div(lanes, parts) * side_by_side));
+  }
 };
 
 // The teams of one launch.
@@ -120,12 +122,18 @@ class Team {
   __device__ __forceinline__ explicit Team(const Teams& teams, Step step = Step::whole)
       : Team(teams, step == Step::apply ? gridDim.x - 1 - blockIdx.x : blockIdx.x) {}
 
+  Team(const Team&) = delete;
+  __device__ __forceinline__ ~Team() {
+    if (in_cluster()) leave_cluster();
+  }
+
   __device__ __forceinline__ char* other_shared_memory() const {
     return shared_memory() + shared_bytes(teams_);
   }
 
   __device__ __forceinline__ int64_t index() const {
-    return int64_t{batch} * static_cast<unsigned>(teams_.per_block) + (span * side_by_side() + side());
+    return int64_t{batch} * static_cast<unsigned>(teams_.per_block) +
+           (span * side_by_side() + side());
   }
   __device__ __forceinline__ unsigned side() const { return in_span_ & (side_by_side() - 1); }
   __device__ __forceinline__ unsigned member() const {
@@ -162,7 +170,9 @@ class Team {
   unsigned batch, part, span;
 
  private:
-  __device__ __forceinline__ unsigned side_by_side() const { return alone ? 1 : teams_.side_by_side; }
+  __device__ __forceinline__ unsigned side_by_side() const {
+    return alone ? 1 : teams_.side_by_side;
+  }
   __device__ __forceinline__ bool in_cluster() const { return !in_one_block && teams_.cluster > 1; }
   __device__ __forceinline__ static Mbarrier* mbarrier(unsigned which) {
     return reinterpret_cast<Mbarrier*>(shared_memory()) + which;

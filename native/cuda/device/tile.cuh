@@ -86,8 +86,8 @@ class SharedTile {
   }
   __device__ __forceinline__ void set(int round, const Held& pack) { *slot(round) = pack; }
 
-  // The same slots, for what a stage makes of their values.
-  __device__ __forceinline__ SharedTile widened() const { return *this; }
+  // The same slots, for values of another dtype: what a stage makes of them.
+  __device__ __forceinline__ SharedTile holding(DType) const { return *this; }
 
   // With `Together`, whole warps go through every round whatever the alignment.
   template <bool Together = A::unaligned, class Visit>

@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "fused_access.cuh"
 #include "cuda/runtime/launch_table.h"
+#include "fused_access.cuh"
 #include "team.cuh"
 
 namespace pynorm::cuda {
@@ -80,7 +80,8 @@ PYNORM_PLANNING inline TileTeams plan_tile_teams(Grid (*grid_of)(const Teams&, s
     for (const int64_t parts : {int64_t{1}, std::min<int64_t>(blocks_of(lanes), cluster)}) {
       const int largest = parts == 1 && cluster > 1 ? std::max(lone_block, usual) : needs.largest;
       if (ceil_div(lanes, parts) > largest / needs.side_by_side) continue;
-      const Teams teams = teams_that_vote_by_warp(count, {lanes, needs.side_by_side, parts}, usual / 2);
+      const Teams teams =
+          teams_that_vote_by_warp(count, {lanes, needs.side_by_side, parts}, usual / 2);
       if (fits(teams, more)) return {teams, more};
     }
   }

@@ -1,15 +1,16 @@
 // Layer, RMS and L2 norm over another axis than the last, backward, in one pass over x and dy. A
-// team keeps its columns on chip. For dweight and dbias, the teams that are side by side add up each of
-// their rows, and a merge adds those strips.
-#include "gradient_tiles.cuh"
+// team keeps its columns on chip. For dweight and dbias, the teams that are side by side add up
+// each of their rows, and a merge adds those strips.
 #include "cuda/runtime/operators.h"
+#include "gradient_tiles.cuh"
 
 namespace pynorm::cuda {
 
 template <class A, class Real = typename A::Real>
 __global__ void __launch_bounds__(largest_column_block, 2)
     columns_backward_kernel(const FeatureBackward problem, const FeaturePlan plan, const Step step,
-                            const GradientPlan<Real> gradient, const Divisor strips) {
+                            const GradientPlan<Real> gradient, const FeatureActivator<A> activator,
+                            const Divisor strips) {
   constexpr int width = A::width;
   ColumnTeam<A> team(plan.teams, step);
   const FeaturePlace<A, true> place(problem.shape, plan, team.index(), team.lane());
@@ -33,18 +34,20 @@ __global__ void __launch_bounds__(largest_column_block, 2)
     clamped |= gradient.corrector.is_clamped(statistics[i].rstd) << i;
   }
   const auto weight_of = [&](int round) {
-    return place.values_of(problem.weight, round, 0)[0] + gradient.weight_offset;
+    return place.values_of(problem, problem.weight, round, 0)[0] + gradient.weight_offset;
   };
   // The partial sums are (set, row, strip).
   const int64_t strip = team.index() >> plan.teams.side_by_side_log2;
   const auto in_set = A::fused ? strips.divide(strip) : Division<int64_t>{0, strip};
   tiles.x.await();
+  tiles.undo_activation(place, normalize, gradient, activator);
+  const bool is_own = place.has_own_parameters(problem);
 
   Real sums[width][2] = {};
   tiles.x.template each<true>([&](int round, int count) {
     Real row_sums[2] = {};
     if (count) {
-      const Real weight = weight_of(round);
+      const Real weight = is_own ? 1 : weight_of(round);
       tiles.each_term(round, normalize, [&](int i, Real dy, Real normalized) {
         if (!holds<A>(i, count)) return;
         const Real product = dy * normalized;
@@ -60,7 +63,7 @@ __global__ void __launch_bounds__(largest_column_block, 2)
       gradient.parameters.store(row * strips.value() + in_set.remainder, row_sums);
     }
   });
-  if (!has_full_result(problem)) return;
+  if (!is_own && !has_full_result(problem)) return;
 
   if (step != Step::apply) team.sum(sums);
   Correction<Real> correct[width];
@@ -75,6 +78,13 @@ __global__ void __launch_bounds__(largest_column_block, 2)
     }
   }
   if (step == Step::reduce) return;
+  if (is_own) {
+    if (step == Step::whole && owned.count && team.lane() == 0) {
+      store_gradients(problem.dbias, problem.dweight, owned.first, sums[0][0], sums[0][1]);
+    }
+    if (!has_full_result(problem)) return;
+    correct[0] = correct[0].times(weight_of(0));
+  }
 
   tiles.x.each([&](int round, int count) {
     const Real weight[] = {weight_of(round)};
@@ -90,23 +100,24 @@ static void launch(Tag<A>, const FeatureBackward& problem, const Queue& queue,
   const size_t bytes = GradientTiles<A>::bytes_per_round(problem);
   const FeaturePlan plan = plan_columns<A>(
       shape, bytes, rounds_for<A>(launch_table.column_gradient_packs, problem.x.dtype),
-      queue.device(), problem.parameters_per_outer);
+      queue.device(), problem.has(Stages::parameter_sets));
   const Grid grid = ColumnTeam<A>::grid(plan.teams, plan.rounds.count * bytes);
-  const int64_t sets = problem.parameters_per_outer ? shape.outer : 1;
+  const int64_t sets = problem.has(Stages::parameter_sets) ? shape.outer : 1;
   const Divisor strips(ceil_div(plan.teams.count / sets, plan.teams.side_by_side));
   const GradientPlan<Real> gradient(problem, plan, sets * strips.value(), workspace);
-  run_backward_steps(
-      problem, plan, gradient, {sets, 1, shape.reduced, strips.value(), shape.reduced}, queue,
-      [&](Step step) {
-        queue.launch(columns_backward_kernel<A>, grid, problem, plan, step, gradient, strips);
-      });
+  run_backward_steps(problem, plan, gradient,
+                     {sets, 1, shape.reduced, strips.value(), shape.reduced}, queue,
+                     [&](Step step) {
+                       queue.launch(columns_backward_kernel<A>, grid, problem, plan, step, gradient,
+                                    FeatureActivator<A>(problem), strips);
+                     });
 }
 
 void run_columns(const FeatureBackward& problem, const Queue& queue, Workspace& workspace) {
   const FeatureOperands operands{problem.dy, problem.dtotal, problem.dx, problem.dx_copy,
                                  problem.gate};
   const auto run = [&](auto access) { launch(access, problem, queue, workspace); };
-  if (problem.dx_copy.data || needs_fused_kernel(problem, operands)) {
+  if (!is_within(problem.pipeline.stages, plain_feature_stages)) {
     with_fused_feature_access(problem, operands, problem.shape.inner, run);
   } else {
     with_feature_access(problem, operands, run);

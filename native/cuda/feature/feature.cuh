@@ -6,10 +6,21 @@
 
 #include <initializer_list>
 
-#include "cuda/runtime/merge.cuh"
+#include "cuda/device/stage_math.cuh"
 #include "cuda/device/tile_teams.cuh"
+#include "cuda/runtime/merge.cuh"
 
 namespace pynorm::cuda {
+
+// The stages of the kernels. Forward, the plain ones have a bias or else a weight offset.
+constexpr Stages plain_feature_stages =
+    Stages::add | Stages::clamp | kAffine | Stages::broadcast | Stages::from_output;
+constexpr Stages fused_feature_stages = plain_feature_stages | kGates | kActivations |
+                                        Stages::parameter_sets | Stages::parameters_per_statistic |
+                                        Stages::cast | Stages::quantize | Stages::copy_dx;
+
+template <class A>
+using FeatureActivator = Activator<A, kActivations>;
 
 struct FeaturePlan {
   PYNORM_PLANNING FeaturePlan(const FeatureShape& shape, int width, const Teams& teams)
@@ -80,17 +91,28 @@ class FeaturePlace {
     return {parameter, outer_ * stride + position, step, 0};
   }
 
-  __device__ __forceinline__ void prefetch(const Parameter& parameter) const {
-    if (!parameter.data) return;
+  // A thread must then have one statistic, so columns are taken one by one.
+  __device__ __forceinline__ static bool has_own_parameters(const FeatureProblem& problem) {
+    return A::fused && statistics == 1 && problem.has(Stages::parameters_per_statistic);
+  }
+
+  __device__ __forceinline__ void prefetch(const FeatureProblem& problem,
+                                           const Parameter& parameter) const {
+    if (!parameter.data || has_own_parameters(problem)) return;
     const Line<A> values = line(parameter, parameter.stride);
 #pragma unroll 1
     for (int round = 0; round < share.packs; ++round) prefetch_to_l2(values.address(round));
   }
 
   // The values of a parameter that go with a pack: one for each slot, or for columns one for all.
-  __device__ __forceinline__ auto values_of(const Parameter& parameter, int round,
+  __device__ __forceinline__ auto values_of(const FeatureProblem& problem,
+                                            const Parameter& parameter, int round,
                                             typename A::Real if_absent) const {
     using Values = Pack<typename A::Real, A::width / statistics>;
+    if (has_own_parameters(problem)) {
+      const Vector own = round < share.packs ? Vector{parameter} : Vector{};
+      return pack_of_all<Values>(Scalar(own, owned.first).as(if_absent));
+    }
     if constexpr (Columns) {
       const int64_t index = (A::fused ? outer_ * parameter.stride : 0) + position + round * step;
       return Values{
@@ -113,14 +135,6 @@ class FeaturePlace {
 };
 
 using FeatureOperands = std::initializer_list<FeatureOperand>;
-
-// Whether a call has what no plain kernel takes, in either direction.
-inline bool needs_fused_kernel(const FeatureProblem& problem, FeatureOperands operands) {
-  return problem.gate.data || problem.parameters_per_outer ||
-         std::any_of(operands.begin(), operands.end(), [&](const FeatureOperand& operand) {
-           return operand.data && operand.dtype != problem.x.dtype;
-         });
-}
 
 // Calls function(Tag<Access>{}) with the fastest plain access that suits x and the other arrays.
 // Whether values come in packs never depends on their alignment.
@@ -147,14 +161,20 @@ void with_feature_access(const FeatureProblem& problem, FeatureOperands operands
 }
 
 // The same for a fused kernel, whose packs must divide a `run` of values.
-template <class Function>
-void with_fused_feature_access(const FeatureProblem& problem, FeatureOperands operands, int64_t run,
+template <class Problem, class Function>
+void with_fused_feature_access(const Problem& problem, FeatureOperands operands, int64_t run,
                                Function function) {
-  DType dtype = problem.x.dtype;
-  for (const FeatureOperand& operand : operands) {
-    if (operand.data && operand.dtype == DType::float64) dtype = DType::float64;
-  }
-  with_fused_access(dtype, run % FusedPacks::width == 0, function);
+  require_stages(problem.pipeline.stages, fused_feature_stages, "the CUDA kernels");
+  const bool has_float64 = std::any_of(operands.begin(), operands.end(), [](const auto& operand) {
+    return operand.data && operand.dtype == DType::float64;
+  });
+  // The way back keeps the arithmetic of the way forward, or ReLU could change its mind.
+  const bool follows_y =
+      std::is_same_v<Problem, FeatureBackward> && problem.has(kKinkedActivations);
+  const bool widens = follows_y ? problem.pipeline.y_dtype == DType::float64 : has_float64;
+  const bool in_packs = run % FusedPacks::width == 0 && !has_float64 &&
+                        (problem.shape.rows || !problem.has(Stages::parameters_per_statistic));
+  with_fused_access(widens ? DType::float64 : problem.x.dtype, in_packs, function);
 }
 
 // A thread of the column kernels has a statistic for each value of a pack, and so many registers.
@@ -169,8 +189,8 @@ template <class A>
 FeaturePlan plan_columns(const FeatureShape& shape, size_t bytes_per_round, int rounds,
                          const Device& device, bool outers_apart = false) {
   const int64_t across = ceil_div(shape.inner, A::width);
-  const int side_by_side = std::min<int64_t>(next_power_of_two(across),
-                                        A::width == 1 ? warp_size : launch_table.teams_side_by_side);
+  const int side_by_side = std::min<int64_t>(
+      next_power_of_two(across), A::width == 1 ? warp_size : launch_table.teams_side_by_side);
   const int64_t count = shape.outer * round_up(across, outers_apart ? side_by_side : 1);
   const TileNeeds needs{
       rounds_to_fill<A>(rounds, shape.outer * shape.inner * shape.reduced, device),
@@ -205,9 +225,14 @@ void run_forward_steps(FeatureForward problem, const FeaturePlan& plan, const Qu
   launch(problem, statistics);
 }
 
-// Whether a backward call has a full-size result, and so needs each statistic's Correction.
 PYNORM_INLINE bool has_full_result(const FeatureBackward& problem) {
   return problem.dx.data || problem.dgate.data;
+}
+
+// Whether a backward call needs each statistic's sums: for its Correction, or as the gradients of
+// its own parameters. With such parameters the sums, and so the Correction, lack the weight.
+PYNORM_INLINE bool sums_statistics(const FeatureBackward& problem) {
+  return has_full_result(problem) || problem.has(Stages::parameters_per_statistic);
 }
 
 // What the host prepares for a backward call, with the arrays that pass between its launches.
@@ -219,9 +244,10 @@ struct GradientPlan {
       : corrector(problem.scaling),
         weight_offset(static_cast<Real>(problem.weight.data ? problem.weight_offset : 1)) {
     const FeatureShape& shape = problem.shape;
-    const int64_t per_parameter = partial_rows * shape.reduced;
+    const int64_t per_parameter =
+        problem.has(Stages::parameters_per_statistic) ? 0 : partial_rows * shape.reduced;
     const int64_t split =
-        plan.teams.split && has_full_result(problem) ? shape.outer * shape.inner : 0;
+        plan.teams.split && sums_statistics(problem) ? shape.outer * shape.inner : 0;
     const int64_t per_sum = split * plan.teams.parts.value();
     std::tie(parameters.dy, parameters.dy_normalized, parts.dy, parts.dy_normalized, corrections) =
         take_arrays<Real, Real, Real, Real, Correction<Real>>(
@@ -242,11 +268,12 @@ void run_backward_steps(const FeatureBackward& problem, const FeaturePlan& plan,
                         const GradientPlan<Real>& gradient, const ChannelShape& parameter_partials,
                         const Queue& queue, Launch launch) {
   if (gradient.corrections) {
+    SumsOutput<Real> output{{}, {}, gradient.corrections, problem.scaling, problem.rstd};
+    if (problem.has(Stages::parameters_per_statistic)) {
+      output.dweight = problem.dweight, output.dbias = problem.dbias;
+    }
     launch(Step::reduce);
-    merge_sums<Real>({{gradient.parts,
-                       plan.partials(problem.shape),
-                       {{}, {}, gradient.corrections, problem.scaling, problem.rstd}}},
-                     queue);
+    merge_sums<Real>({{gradient.parts, plan.partials(problem.shape), output}}, queue);
   }
   launch(plan.teams.split ? Step::apply : Step::whole);
   if (!gradient.parameters) return;

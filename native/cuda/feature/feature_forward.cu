@@ -1,7 +1,7 @@
 // Layer, RMS and L2 norm, forward. A team loads its row or its columns, takes the moments on chip
 // and stores the result, so x crosses the memory bus once.
-#include "feature.cuh"
 #include "cuda/runtime/operators.h"
+#include "feature.cuh"
 
 namespace pynorm::cuda {
 
@@ -77,7 +77,7 @@ __device__ __forceinline__ void normalize_features(
       const auto pack = x[round];
       Real sums[A::width];
 #pragma unroll
-      for (int i = 0; i < A::width; ++i) sums[i] = pack[i] + residual[i];
+      for (int i = 0; i < A::width; ++i) sums[i] = add<Real>(pack[i], residual[i]);
       x.set(round, total.store(round, count, sums));  // what is normalized is the rounded sum
     });
   }
@@ -94,7 +94,7 @@ __device__ __forceinline__ void normalize_features(
     for (int i = 0; i < A::width; ++i) {
       const Real gain =
           Of == Norms::centred ? weight[i / S] : weight[i / S] + parameters.weight_offset;
-      values[i] = fma(normalize[i % S](pack[i]), gain, bias[i / S]);
+      values[i] = affine<Math<Real>, Real, Real>(normalize[i % S](pack[i]), gain, bias[i / S]);
     }
     y.store(round, count, values);
   });
@@ -182,6 +182,11 @@ void launch_rows(const FeatureForward& problem, const Queue& queue, Workspace& w
       while (lanes(rounds) > largest_block) rounds *= 2;
       const FeaturePlan plan(
           shape, A::width, teams_that_vote_by_warp(rows, {lanes(rounds)}, launch_table.row_block));
+      if constexpr (A::aligned) {  // widths of three times a power of two leave no slot empty
+        if (plan.rounds.count == 3) {
+          return launch<RegisterTile<A, 3>, P, false>(problem, plan, queue, workspace);
+        }
+      }
       return plan.rounds.count <= 2
                  ? launch<RegisterTile<A, 2>, P, false>(problem, plan, queue, workspace)
                  : launch<RegisterTile<A, 4>, P, false>(problem, plan, queue, workspace);
@@ -208,13 +213,11 @@ void launch_either(const FeatureForward& problem, const Queue& queue, Workspace&
 
 void run(const FeatureForward& problem, const Queue& queue, Workspace& workspace) {
   const FeatureOperands operands{problem.residual, problem.total, problem.y};
-  const bool is_plain_affine =
-      problem.scaling.centred ? !problem.weight_offset : !problem.bias.data;
   // A lone sample takes the kernel of a whole batch, whose rows then have the same bits.
-  const bool may_have_sets = problem.shape.rows && problem.parameters_broadcast;
-  if (!is_plain_affine || may_have_sets || needs_fused_kernel(problem, operands)) {
-    return run_fused(problem, queue, workspace);
-  }
+  const Stages plain = without(plain_feature_stages,
+                               (problem.scaling.centred ? Stages::weight_offset : Stages::bias) |
+                                   only_if(problem.shape.rows, Stages::broadcast));
+  if (!is_within(problem.pipeline.stages, plain)) return run_fused(problem, queue, workspace);
   with_feature_access(problem, operands, [&](auto access) {
     using A = typename decltype(access)::type;
     using Stored = typename A::Stored;

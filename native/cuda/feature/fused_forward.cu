@@ -1,5 +1,5 @@
-// Layer, RMS and L2 norm, forward, with every stage: add, gate, statistics, affine, gate, quantize.
-// As in feature_forward.cu, a team keeps its row or its columns on chip.
+// Layer, RMS and L2 norm, forward, with every stage: add, gate, statistics, affine, activation or
+// gate, quantize. As in feature_forward.cu, a team keeps its row or its columns on chip.
 #include "cuda/runtime/operators.h"
 #include "quantize.cuh"
 
@@ -8,52 +8,51 @@ namespace pynorm::cuda {
 template <class A, bool Columns>
 using FusedTeam = Team<typename A::Real, Columns ? 2 * A::width : 2>;
 
-// Besides x, a thread keeps the residual or the gate. No call has both. The tiles of x and of the
-// gate have room for float32, and so for what the first stage makes of them.
-PYNORM_INLINE Vector second_tile_of(const FeatureForward& problem) {
-  return problem.gate.data ? Vector{problem.gate.data, DType::float32}
-                           : Vector{problem.residual.data, problem.residual.dtype};
-}
-
 template <class A, bool Columns, class Real = typename A::Real>
 __global__ void __launch_bounds__(Columns ? largest_column_block : threads_with(80),
                                   Columns ? 2 : 1)
     fused_forward_kernel(const FeatureForward problem, const FeaturePlan plan,
-                         const QuantizePlan quantize,
+                         const QuantizePlan quantize, const FeatureActivator<A> activator,
                          const __grid_constant__ StatisticsPlan<Real> statistics) {
   using Held = typename A::Held;
   constexpr int width = A::width, S = FeaturePlace<A, Columns>::statistics;
   FusedTeam<A, Columns> team(plan.teams, statistics.step);
   const FeaturePlace<A, Columns> place(problem.shape, plan, team.index(), team.lane());
   char* shared = team.other_shared_memory();
-  const Vector room = second_tile_of(problem);
-  SharedTile<A> x(place.share, plan.rounds.count, shared, DType::float32),
-      second(place.share, room.data ? plan.rounds.count : 0, shared, room.dtype);
-  const bool adds = problem.residual.data, gates_first = problem.gate.data && problem.gate_first;
+  const bool adds = problem.residual.data, gates_first = problem.has(Stages::gate_x);
   const bool gates = gates_first || (problem.gate.data && statistics.step != Step::reduce);
+  // The tiles of x and of the gate have room for float32, and so for what a stage makes of them.
+  const int rounds = plan.rounds.count;
+  SharedTile<A> x(place.share, rounds, shared, DType::float32),
+      gate(place.share, problem.gate.data ? rounds : 0, shared, DType::float32),
+      residual(place.share, adds ? rounds : 0, shared, problem.residual.dtype);
   wait_for_previous_kernel();
 
   x.request(place.line(problem.x));
-  if (adds || gates) second.request(place.line(gates ? problem.gate : problem.residual));
+  if (adds) residual.request(place.line(problem.residual));
+  if (gates) gate.request(place.line(problem.gate));
   if (!Columns && statistics.step != Step::reduce) {
-    place.prefetch(problem.weight), place.prefetch(problem.bias);
+    place.prefetch(problem, problem.weight), place.prefetch(problem, problem.bias);
   }
   x.await();
 
-  SharedTile<A> values = x.widened(), factors = second.widened();
+  SharedTile<A> values = x.holding(DType::float32), factors = gate.holding(DType::float32);
   x.each([&](int round, int count) {
-    Held pack = x[round], other = adds || gates ? second[round] : Held{};
+    Held pack = x[round];
     if (adds) {
+      const Held addend = residual[round];
 #pragma unroll
-      for (int i = 0; i < width; ++i) pack.values[i] += other[i];
+      for (int i = 0; i < width; ++i) pack.values[i] = add(pack.values[i], addend.values[i]);
       // What is normalized is the rounded sum.
       pack = place.line(problem.total).store(round, count, pack.values);
-    } else if (gates) {
+    }
+    if (gates) {
+      Held opened = gate[round];
 #pragma unroll
-      for (int i = 0; i < width; ++i) {
-        other.values[i] = open_gate<MathOf<A>>(problem.gate_activation, other[i]).factor;
+      for (Real& value : opened.values) {
+        value = open_gate<MathOf<A>>(problem.pipeline.gate_activation, value).factor;
       }
-      factors.set(round, other);
+      factors.set(round, opened);
     }
     values.set(round, pack);
   });
@@ -63,14 +62,15 @@ __global__ void __launch_bounds__(Columns ? largest_column_block : threads_with(
     return gates_first ? factors[round] : pack_of_all<Held>(Real{1});
   };
   if (!find_normalizers<Norms::features>(team, values, plan.teams, statistics, place.owned,
-                                         normalize, false, first_factors)) {
+                                         normalize, problem.has(kKinkedActivations),
+                                         first_factors)) {
     return;
   }
 
   const auto weight_offset = static_cast<Real>(problem.weight_offset);
   const bool quantizes = !Columns && is_8_bit(problem.y.dtype);
   values.each([&](int round, int count) {
-    const auto weight = place.values_of(problem.weight, round, 1);
+    const auto weight = place.values_of(problem, problem.weight, round, 1);
     Held pack = values[round];
     const auto gain = [&](int i) { return weight[i / S] + weight_offset; };
     if (gates) {
@@ -78,13 +78,17 @@ __global__ void __launch_bounds__(Columns ? largest_column_block : threads_with(
 #pragma unroll
       for (int i = 0; i < width; ++i) {
         const Real normalized = normalize[i % S](pack[i], gates_first ? factor[i] : 1);
-        pack.values[i] = normalized * gain(i) * (gates_first ? 1 : factor[i]);
+        pack.values[i] =
+            Gate<Real>{gates_first ? 1 : factor[i], 0}.apply(affine<Real>(normalized, gain(i)));
       }
     } else {
-      const auto bias = place.values_of(problem.bias, round, 0);
+      const auto bias = place.values_of(problem, problem.bias, round, 0);
 #pragma unroll
-      for (int i = 0; i < width; ++i)
-        pack.values[i] = fma(normalize[i % S](pack[i]), gain(i), bias[i / S]);
+      for (int i = 0; i < width; ++i) {
+        pack.values[i] =
+            affine<Math<Real>, Real, Real>(normalize[i % S](pack[i]), gain(i), bias[i / S]);
+      }
+      activator.forward(pack.values);
     }
     if (quantizes) return values.set(round, pack);
     place.line(problem.y).store(round, count, pack.values);
@@ -115,7 +119,8 @@ void launch(const FeatureForward& problem, const Queue& queue, Workspace& worksp
   using Real = typename A::Real;
   const FeatureShape& shape = problem.shape;
   const Quantization& quantization = problem.quantization;
-  const size_t bytes = sizeof(typename A::Held) + bytes_per_round<A>(second_tile_of(problem)) +
+  const size_t bytes = sizeof(typename A::Held) * (problem.gate.data ? 2 : 1) +
+                       bytes_per_round<A>(problem.residual) +
                        (quantization.scale ? Quantizer<A>::bytes_per_round : 0);
   const FeaturePlan plan =
       Columns
@@ -128,7 +133,8 @@ void launch(const FeatureForward& problem, const Queue& queue, Workspace& worksp
   const auto launch_step = [&](const FeatureForward& step, const StatisticsPlan<Real>& statistics) {
     const auto launch_with = [&](Scales scales) {
       const QuantizePlan quantize{scales, Divisor(quantization.block), blocks_per_row};
-      queue.launch(fused_forward_kernel<A, Columns>, grid, step, plan, quantize, statistics);
+      queue.launch(fused_forward_kernel<A, Columns>, grid, step, plan, quantize,
+                   FeatureActivator<A>(problem), statistics);
     };
     if (!quantization.scale) return launch_with(Scales::fixed);
     if (statistics.step != Step::apply) return launch_with(Scales::on_chip);

@@ -1,8 +1,8 @@
-// Rows backward with a gate, mixed dtypes or several sets of parameters. As in rows_backward.cu, a
+// Rows backward with every stage. As in rows_backward.cu, a
 // team takes row after row with the next one in flight. It reads a row from its tiles twice, since
 // registers could not hold every stage's values.
-#include "gradient_tiles.cuh"
 #include "cuda/runtime/operators.h"
+#include "gradient_tiles.cuh"
 #include "row_sums.cuh"
 
 namespace pynorm::cuda {
@@ -11,7 +11,7 @@ namespace pynorm::cuda {
 // either blocks share out a set, or teams take whole sets and write their gradients themselves.
 struct RowWalk {
   RowWalk(const FeatureBackward& problem, const Teams& teams, int64_t resident_blocks) {
-    sets = problem.parameters_per_outer ? problem.shape.outer : 1;
+    sets = problem.has(Stages::parameter_sets) ? problem.shape.outer : 1;
     set_rows = teams.count / sets;
     const int64_t most_rows = most_summed_rows(problem.x.dtype);
     const int64_t wave = std::max<int64_t>(resident_blocks / teams.parts.value(), 1);
@@ -68,7 +68,8 @@ template <class A, class Real = typename A::Real>
 __global__ void __launch_bounds__(largest_row_block<A>, 1)
     fused_rows_backward_kernel(const FeatureBackward problem, const FeaturePlan plan,
                                const Step step, const GradientPlan<Real> gradient,
-                               const RowWalk walk, const unsigned bytes_per_turn) {
+                               const FeatureActivator<A> activator, const RowWalk walk,
+                               const unsigned bytes_per_turn) {
   constexpr int packs = packs_per_thread<A>;
   using Place = FeaturePlace<A, false>;
   Team<Real, 2> team(plan.teams, step);
@@ -95,24 +96,26 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
     tiles_of(next, turn + 1).request(next, step);
     if (next.owned.count)
       next_statistic = read_statistic(problem.mean, problem.rstd, next.owned.first);
-    if (walk.takes_sets) next.prefetch(problem.weight);
+    if (walk.takes_sets) next.prefetch(problem, problem.weight);
     wait_for_copies<1>();
     if (turn < 0) continue;
 
     const Place place = place_of(row);
-    const GradientTiles<A> tiles = tiles_of(place, turn);
-    const bool starts_set = turn == 0 || (walk.takes_sets && place.inner() == 0);
+    GradientTiles<A> tiles = tiles_of(place, turn);
+    tiles.undo_activation(place, normalize, gradient, activator);
+    const bool is_own = Place::has_own_parameters(problem);
+    const bool starts_set = turn == 0 || is_own || (walk.takes_sets && place.inner() == 0);
     Real sums[2] = {};
 #pragma unroll
     for (int k = 0; k < packs; ++k) {
       if (k >= place.share.packs) break;
       if (starts_set) {
-        const auto values = place.values_of(problem.weight, k, 0);
+        const auto values = place.values_of(problem, problem.weight, k, 0);
 #pragma unroll
         for (int i = 0; i < A::width; ++i) weight[k][i] = values[i] + gradient.weight_offset;
       }
       tiles.each_term(k, normalize, [&](int i, Real dy, Real normalized) {
-        const Real g = dy * weight[k][i];
+        const Real g = is_own ? dy : affine_adjoint(dy, weight[k][i]);
         dbias[k][i] += dy, dweight[k][i] = fma(dy, normalized, dweight[k][i]);
         sums[0] += g, sums[1] = fma(g, normalized, sums[1]);
       });
@@ -123,10 +126,17 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
     }
 
     Correction<Real> correct[1];
-    if (!has_full_result(problem) ||
+    if (!sums_statistics(problem) ||
         !find_correction(team, plan, step, gradient, row, place.owned.count, sums, is_clamped,
                          correct[0])) {
       continue;
+    }
+    if (is_own) {
+      if (step == Step::whole && place.owned.count && team.lane() == 0) {
+        store_gradients(problem.dbias, problem.dweight, row, sums[0], sums[1]);
+      }
+      if (!has_full_result(problem)) continue;
+      correct[0] = correct[0].times(weight[0][0]);
     }
 #pragma unroll
     for (int k = 0; k < packs; ++k) {
@@ -155,7 +165,8 @@ static void launch(Tag<A>, const FeatureBackward& problem, const Queue& queue,
   const ChannelShape partials{walk.sets, walk.set_batches.value(), length, 1, length};
   const auto bytes_per_turn = static_cast<unsigned>(row_bytes * grid.threads);
   run_backward_steps(problem, plan, gradient, partials, queue, [&](Step step) {
-    queue.launch(kernel, grid, problem, plan, step, gradient, walk, bytes_per_turn);
+    queue.launch(kernel, grid, problem, plan, step, gradient, FeatureActivator<A>(problem), walk,
+                 bytes_per_turn);
   });
 }
 

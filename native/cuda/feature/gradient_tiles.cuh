@@ -2,7 +2,6 @@
 #pragma once
 
 #include "feature.cuh"
-#include "cuda/device/stage_math.cuh"
 
 namespace pynorm::cuda {
 
@@ -12,32 +11,29 @@ class GatedValue {
  public:
   __device__ __forceinline__ GatedValue(const FeatureProblem& problem,
                                         const Normalizer<Real>& normalize, Real x, Real gate)
-      : normalize_(normalize),
-        gate_(open_gate<MathOf<A>>(problem.gate_activation, gate)),
-        x_(x),
-        is_first_(problem.gate_first) {}
+      : stages_(problem.pipeline), normalize_(normalize), gate_(stages_.open(gate)), x_(x) {}
 
   __device__ __forceinline__ Real normalized() const {
-    return normalize_(x_, is_first_ ? gate_.factor : 1);
+    return normalize_(x_, stages_.prologue(Real{1}, [&] { return gate_; }));
   }
-  // The gradient of x̂ * weight.
-  __device__ __forceinline__ Real of_norm(Real dy) const {
-    return is_first_ ? dy : gate_.apply(dy);
+  __device__ __forceinline__ Real dz(Real dy) const {
+    return stages_.epilogue_adjoint(dy, nullptr, nullptr, [&] { return gate_; });
   }
 
   __device__ __forceinline__ void gradients(Real dy, Real weight, Correction<Real> correct,
                                             Real& dx, Real& dgate) const {
     // What is normalized has rstd times this gradient. That goes with x, or dgate could underflow.
-    const Real inner = correct(of_norm(dy) * weight, normalized()), scaled = normalize_(x_, 1);
-    dx = normalize_.times_rstd(is_first_ ? gate_.apply(inner) : inner);
-    dgate = gate_.gate_gradient(is_first_ ? scaled : scaled * weight, is_first_ ? inner : dy);
+    const Real inner = correct(affine_adjoint(dz(dy), weight), normalized());
+    const Real scaled = normalize_(x_, 1);
+    const auto both = stages_.gate_adjoint(gate_, scaled, affine(scaled, weight), dy, inner);
+    dx = normalize_.times_rstd(both.dx), dgate = both.dgate;
   }
 
  private:
+  Pointwise<MathOf<A>, kGates> stages_;
   const Normalizer<Real>& normalize_;
   Gate<Real> gate_;
   Real x_;
-  bool is_first_;
 };
 
 // Slot i of a pack belongs to statistic i % S, and has weight i / S.
@@ -47,23 +43,52 @@ class GradientTiles {
 
  public:
   static size_t bytes_per_round(const FeatureBackward& problem) {
-    return cuda::bytes_per_round<A>(problem.x, problem.dy, third_of(problem));
+    const size_t usual =
+        cuda::bytes_per_round<A>(problem.x, Vector{problem.dy.data, room_for_dy(problem)});
+    return usual + (A::fused ? cuda::bytes_per_round<A>(problem.gate, problem.dtotal) : 0);
   }
 
   __device__ __forceinline__ GradientTiles(const FeatureBackward& problem, const Share& share,
                                            int rounds, char* shared)
       : x(share, rounds, shared, problem.x.dtype),
-        dy_(share, rounds, shared, problem.dy.dtype),
-        third_(share, rounds, shared, third_of(problem).dtype),
+        dy_(SharedTile<A>(share, rounds, shared, room_for_dy(problem)).holding(problem.dy.dtype)),
+        gate_(share, problem.gate.data ? rounds : 0, shared, problem.gate.dtype),
+        dtotal_(share, rounds, shared, problem.dtotal.dtype),
         problem_(problem) {}
 
   template <class Place>
   __device__ __forceinline__ void request(const Place& place, Step step) {
     x.request(place.line(problem_.x)), dy_.request(place.line(problem_.dy));
     if constexpr (A::fused) {
-      if (problem_.gate.data || (problem_.dtotal.data && step != Step::reduce)) {
-        third_.request(place.line(third_of(problem_)));
-      }
+      if (problem_.gate.data) gate_.request(place.line(problem_.gate));
+      if (problem_.dtotal.data && step != Step::reduce)
+        dtotal_.request(place.line(problem_.dtotal));
+    }
+  }
+
+  // Takes the tile of dy back through any activation, once for all that follows.
+  template <class Place, int S>
+  __device__ __forceinline__ void undo_activation(const Place& place,
+                                                  const Normalizer<Real> (&normalize)[S],
+                                                  const GradientPlan<Real>& gradient,
+                                                  const FeatureActivator<A>& activator) {
+    if constexpr (A::fused) {
+      if (!problem_.has(kActivations)) return;
+      SharedTile<A> dz = dy_.holding(DType::float32);
+      x.each([&](int round, int) {
+        const auto weight = place.values_of(problem_, problem_.weight, round, 0);
+        const auto bias = place.values_of(problem_, problem_.bias, round, 0);
+        auto z = x[round];
+#pragma unroll
+        for (int i = 0; i < width; ++i) {
+          const Real gain = weight[i / S] + gradient.weight_offset;
+          z.values[i] = affine<Math<Real>, Real, Real>(normalize[i % S](z[i]), gain, bias[i / S]);
+        }
+        auto dy = dy_[round];
+        activator.backward(dy.values, {}, [&](int i) { return z.values[i]; });
+        dz.set(round, dy);
+      });
+      dy_ = dz;
     }
   }
 
@@ -74,11 +99,11 @@ class GradientTiles {
     const auto xs = x[round], dy = dy_[round];
     if constexpr (A::fused) {
       if (problem_.gate.data) {
-        const auto gate = third_[round];
+        const auto gate = gate_[round];
 #pragma unroll
         for (int i = 0; i < width; ++i) {
           const GatedValue<A> value(problem_, normalize[i % S], xs[i], gate[i]);
-          visit(i, value.of_norm(dy[i]), value.normalized());
+          visit(i, value.dz(dy[i]), value.normalized());
         }
         return;
       }
@@ -102,12 +127,13 @@ class GradientTiles {
 #pragma unroll
       for (int i = 0; i < width; ++i) {
         const auto& mine = normalize[i % S];
-        dx[i] = mine.times_rstd(correct[i % S](dy[i] * weight[i / S], normalized(mine, xs[i])));
+        dx[i] = mine.times_rstd(
+            correct[i % S](affine_adjoint<Real>(dy[i], weight[i / S]), normalized(mine, xs[i])));
       }
       if (problem_.dtotal.data) add_dtotal(place, round, dx);
       if (A::fused && problem_.dx_copy.data) store(problem_.dx_copy, false, dx);
     } else if constexpr (A::fused) {
-      const auto gate = third_[round];
+      const auto gate = gate_[round];
       Real dgate[width];
 #pragma unroll
       for (int i = 0; i < width; ++i) {
@@ -123,28 +149,27 @@ class GradientTiles {
   SharedTile<A> x;
 
  private:
-  // A fused kernel keeps the gate or dtotal too. No call has both.
-  PYNORM_INLINE static FeatureOperand third_of(const FeatureBackward& problem) {
-    return !A::fused ? FeatureOperand{} : problem.gate.data ? problem.gate : problem.dtotal;
+  PYNORM_INLINE static DType room_for_dy(const FeatureBackward& problem) {
+    return A::fused && problem.has(kActivations) ? DType::float32 : problem.dy.dtype;
   }
 
   __device__ __forceinline__ Real normalized(const Normalizer<Real>& normalize, Real value) const {
-    return problem_.from_output ? value : normalize(value);
+    return problem_.has(Stages::from_output) ? value : normalize(value);
   }
 
   template <class Place>
   __device__ __forceinline__ void add_dtotal(const Place& place, int round,
                                              Real (&dx)[width]) const {
     if constexpr (A::fused) {
-      const auto dtotal = third_[round];
+      const auto dtotal = dtotal_[round];
 #pragma unroll
-      for (int i = 0; i < width; ++i) dx[i] += dtotal[i];
+      for (int i = 0; i < width; ++i) dx[i] = add<Real>(dx[i], dtotal[i]);
     } else {
       place.line(problem_.dtotal).add_to(place.share, round, dx);
     }
   }
 
-  SharedTile<A> dy_, third_;
+  SharedTile<A> dy_, gate_, dtotal_;  // a plain kernel keeps only the first
   const FeatureBackward& problem_;
 };
 

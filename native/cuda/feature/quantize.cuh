@@ -6,8 +6,8 @@
 
 #include <cuda_fp8.h>
 
-#include "feature.cuh"
 #include "cuda/device/stage_math.cuh"
+#include "feature.cuh"
 
 namespace pynorm::cuda {
 

@@ -158,7 +158,8 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
   for (int64_t first = int64_t{team.batch} * plan.teams.per_block; first < rows;
        first += row_step.rows) {
     const Normalizer<Real> statistic = normalizer_for<Real>(next_statistic);
-    const Normalizer<Real> normalize = problem.from_output ? Normalizer<Real>{} : statistic;
+    const Normalizer<Real> normalize =
+        problem.has(Stages::from_output) ? Normalizer<Real>{} : statistic;
     const bool is_clamped = gradient.corrector.is_clamped(next_statistic.rstd);
     const Row<A> current = row;
     request(row = row.after(row_step, problem.shape));
@@ -173,7 +174,8 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
     for (int k = 0; k < packs; ++k) {
 #pragma unroll
       for (int i = 0; i < width; ++i) {
-        normalized[k][i] = normalize(x[k][i]), g[k][i] = dy[k][i] * weight[k][i];
+        normalized[k][i] = normalize(x[k][i]),
+        g[k][i] = affine_adjoint<Real>(dy[k][i], weight[k][i]);
       }
       if (k >= share.packs) continue;
 #pragma unroll
@@ -241,7 +243,7 @@ void launch(Tag<A>, const FeatureBackward& problem, const Queue& queue, Workspac
 
 void run_rows(const FeatureBackward& problem, const Queue& queue, Workspace& workspace) {
   const FeatureOperands operands{problem.dy, problem.dtotal, problem.dx};
-  if (problem.dx_copy.data || needs_fused_kernel(problem, operands)) {
+  if (!is_within(problem.pipeline.stages, plain_feature_stages)) {
     return run_fused_rows(problem, queue, workspace);
   }
   with_feature_access(problem, operands,

@@ -3,10 +3,10 @@
 #include <iterator>
 #include <memory>
 
-#include "frames.h"
 #include "cuda/device/intrinsics.cuh"
 #include "cuda/runtime/queue.h"
 #include "cuda/runtime/streams.h"
+#include "frames.h"
 
 namespace pynorm::cuda {
 

@@ -3,9 +3,9 @@
 #include <thread>
 #include <utility>
 
-#include "nccl_communicator.h"
 #include "cuda/runtime/queue.h"
 #include "cuda/runtime/streams.h"
+#include "nccl_communicator.h"
 
 namespace pynorm::cuda::nccl {
 namespace {

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "cuda/device/integers.cuh"
-#include "operators.h"
 #include "cuda/device/pack.cuh"
+#include "operators.h"
 
 namespace pynorm::cuda {
 

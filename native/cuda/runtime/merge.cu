@@ -140,7 +140,8 @@ __global__ void __launch_bounds__(merge_block)
 
   // Chan's update for many parts at once, around the first part's mean. That loses few enough of
   // float64's digits for any data but float64, which goes round again on the mean just found.
-  Moments moments{0, group.places ? statistics.partials[group.first].mean : 0, 0};
+  Moments moments{
+      0, group.places && output.scaling.centred ? statistics.partials[group.first].mean : 0, 0};
 #pragma unroll 1
   for (int pass = 0; pass < (std::is_same_v<Real, double> ? 2 : 1); ++pass) {
     double sums[2] = {};
@@ -238,11 +239,11 @@ __global__ void __launch_bounds__(merge_block)
   team.sum(sums);
   if (!plan.writes(team)) return;
 
+  const double weight =
+      output.weight_per_group ? group_weight.as<Real>(1) + output.weight_offset : 1;
   if (message.values && number == 0) {
-    message.store(group.number, count, sums[0], sums[1]);
+    message.store(group.number, count, sums[0] * weight, sums[1] * weight);
   } else if (output.corrections) {
-    const double weight =
-        output.weight_per_group ? group_weight.as<Real>(1) + output.weight_offset : 1;
     output.corrections[team.index()] =
         correction_from<Real>(output.scaling, sums[0] * weight, sums[1] * weight,
                               output.scaling.clamped ? output.rstd[team.index()] : 0);
@@ -264,9 +265,8 @@ __global__ void merge_rank_sums_kernel(const Message all, int ranks,
     sum += message.first(channel);
     normalized_sum += message.second(channel);
   }
-  const double weight = Scalar(output.weight, channel).as<Real>(1);
-  output.corrections[channel] = correction_from<Real>(variance_scaling(count, output.scaling.eps),
-                                                      sum * weight, normalized_sum * weight, 0);
+  output.corrections[channel] =
+      correction_from<Real>(variance_scaling(count, output.scaling.eps), sum, normalized_sum, 0);
 }
 
 template <class Real>

@@ -69,6 +69,12 @@ __device__ __forceinline__ void store_gradient(const ParameterGradient& gradient
   write(gradient, index, gradient.accumulate ? read<double>(gradient, index) + value : value);
 }
 
+template <class Real>
+PYNORM_SLOW_PATH void store_gradients(ParameterGradient dbias, ParameterGradient dweight,
+                                      int64_t index, Real sum, Real normalized_sum) {
+  store_gradient(dbias, index, sum), store_gradient(dweight, index, normalized_sum);
+}
+
 // The other ranks of a batch norm, whose groups are channels.
 struct Ranks {
   // Room for this rank's message, followed by every rank's.

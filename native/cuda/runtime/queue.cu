@@ -33,15 +33,20 @@ const char* remedy(cudaError_t status) {
   }
 }
 
-// Asks the driver once per key. Each call site has its own cache, since its lambda has its own
-// type.
+// Remembers the driver's answers. Each call site has its own cache, since its lambda has its own
+// type. No lock is held while asking: the driver may wait for a collective, which waits for a rank
+// in another thread. Two threads may then both ask, and get the same answer.
 template <class Key, class Query>
 auto remembered(const Key& key, Query query) {
   static std::mutex mutex;
   static std::map<Key, decltype(query())> answers;
+  {
+    const std::lock_guard lock(mutex);
+    if (const auto known = answers.find(key); known != answers.end()) return known->second;
+  }
+  const auto answer = query();
   const std::lock_guard lock(mutex);
-  const auto known = answers.find(key);
-  return known != answers.end() ? known->second : answers.emplace(key, query()).first->second;
+  return answers.emplace(key, answer).first->second;
 }
 
 int attribute(cudaDeviceAttr name, int device) {
@@ -58,11 +63,19 @@ bool runs_hopper_code() {
   return compiled.ptxVersion >= 90;
 }
 
-int max_cluster(int device) {
+void allow_shared_bytes(const void* kernel, int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "raise a kernel's shared memory limit");
+}
+
+// Of blocks that take all the shared memory that one can, as ours may.
+int max_cluster(int device, int shared_bytes) {
   const auto kernel = reinterpret_cast<const void*>(probe_kernel);
   if (!runs_hopper_code() || !attribute(cudaDevAttrClusterLaunch, device)) return 1;
 
+  allow_shared_bytes(kernel, shared_bytes);
   cudaLaunchConfig_t config{};
+  config.dynamicSmemBytes = shared_bytes;
   config.gridDim = dim3(portable_cluster);
   config.blockDim = dim3(1024);
   int blocks = 1;  // a small partition of a card allows fewer than the portable size, or none
@@ -75,8 +88,9 @@ int max_cluster(int device) {
 Device describe(int device) {
   return remembered(device, [&] {
     read_launch_environment();
-    return Device{attribute(cudaDevAttrMultiProcessorCount, device),
-                  attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device), max_cluster(device),
+    const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    return Device{attribute(cudaDevAttrMultiProcessorCount, device), shared_bytes,
+                  max_cluster(device, shared_bytes),
                   runs_hopper_code() && graphs_take_dependent_launch};
   });
 }
@@ -101,9 +115,7 @@ cudaLaunchConfig_t Queue::configure(const void* kernel, const Grid& grid, bool e
   // Always the device's limit, so that threads with different needs cannot undo each other.
   if (grid.shared_bytes > shared_bytes_without_opt_in) {
     remembered(std::pair(context_.device, kernel), [&] {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 device_.shared_bytes),
-            "raise a kernel's shared memory limit");
+      allow_shared_bytes(kernel, device_.shared_bytes);
       return true;
     });
   }

@@ -10,7 +10,7 @@ from pynorm.torch._convert._settings import Settings, settings_of
 from pynorm.torch._convert._sketch import Sketch
 from pynorm.torch._convert._trial import Subject
 from pynorm.torch._convert._watcher import Watcher
-from pynorm.torch._formula import ACTIVATIONS, activate
+from pynorm.torch._formula import activate
 
 
 class Activation(NamedTuple):
@@ -50,7 +50,7 @@ def probe_activation(sketch: Sketch) -> Activation | None:
         return None
     if watcher.objection or watcher.lengths_read or "training" in subject.reads:
         return None
-    for name in None, *ACTIVATIONS:
+    for name in None, "relu", "silu", "gelu", "gelu_tanh":
         if torch.allclose(found, with_slope(activate(x, name)), rtol=1e-5, atol=1e-5):
             return Activation(name, settings_of(sketch, subject.reads))
     return None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pynorm.torch._convert._recipe import Lengths, Recipe
 from pynorm.torch._convert._sketch import Sketch
-from pynorm.torch._formula import ACTIVATIONS, GATES
+from pynorm.torch._formula import GATES
 from pynorm.torch._norm import Norm
 
 RANKS = (1, 2, 3, 4, 5)
@@ -118,7 +118,7 @@ def _channel_forms(
         norm = Norm("group", 0.0, num_groups=shape[1] // extents[1])
     else:
         return
-    for activation in None, *ACTIVATIONS:
+    for activation in None, "relu", "silu", "gelu", "gelu_tanh":
         yield Recipe(norm._replace(activation=activation), lengths, parameter_shape=(shape[1],))
 
 

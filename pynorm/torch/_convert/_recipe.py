@@ -100,14 +100,14 @@ def compute(
         axis, groups = recipe.split
         x = x.unflatten(axis, (groups, -1))
         gate = None if gate is None else gate.unflatten(axis, (groups, -1))
-        y = _run(norm, x, weight, bias, gate)
+        y = _run(norm, x, weight, bias, gate=gate)
         return None if y is None else y.flatten(axis, axis + 1)
     if recipe.layout == "innermost":
         axis = norm.axes[0]
         gate = None if gate is None else gate.movedim(axis, -1)
-        y = _run(norm._replace(axes=(-1,)), x.movedim(axis, -1), weight, bias, gate)
+        y = _run(norm._replace(axes=(-1,)), x.movedim(axis, -1), weight, bias, gate=gate)
         return None if y is None else y.movedim(-1, axis)
-    return _run(norm, x, weight, bias, gate)
+    return _run(norm, x, weight, bias, gate=gate)
 
 
 def _memory_format(recipe: Recipe, x: Tensor) -> torch.memory_format:
@@ -118,11 +118,13 @@ def _memory_format(recipe: Recipe, x: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def _run(norm: Norm, x: Tensor, *others: Tensor | None) -> Tensor | None:
-    route = forward_route(x, *others)
-    y = None if route is None else run(route, norm, x, *others)
+def _run(
+    norm: Norm, x: Tensor, *parameters: Tensor | None, **operands: Tensor | None
+) -> Tensor | None:
+    route = forward_route(x, *parameters, *operands.values())
+    y = None if route is None else run(route, norm, x, *parameters, **operands)
     if y is None and norm.process_group is not None:  # the layer's own forward knows no ranks
-        return run(_formula, norm, x, *others)
+        return run(_formula, norm, x, *parameters, **operands)
     return y
 
 
@@ -143,7 +145,7 @@ def _batch_norm(
         if mean.dim() != 1:
             mean, var = mean.view(-1), var.view(-1)
     if not norm.training:
-        return _run(norm, x, weight, bias, None, mean, var)
+        return _run(norm, x, weight, bias, running_mean=mean, running_var=var)
     if process_group is None and x.numel() == x.shape[1]:  # which PyTorch refuses
         return None
 
@@ -154,9 +156,9 @@ def _batch_norm(
         momentum = 1 / float(counter + 1)
     norm = norm._replace(momentum=momentum, process_group=process_group)
     if counter is None:
-        return _run(norm, x, weight, bias, None, mean, var)
+        return _run(norm, x, weight, bias, running_mean=mean, running_var=var)
     try:
-        y = _run(norm, x, weight, bias, None, mean, var)
+        y = _run(norm, x, weight, bias, running_mean=mean, running_var=var)
     except _StopRecomputationError:  # how checkpointing leaves a layer once it has run again
         counter.add_(1)
         raise

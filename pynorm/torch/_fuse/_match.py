@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from pynorm.torch import _operators
+from pynorm.torch._checks import accepts
 from pynorm.torch._fuse._memory import Memory, writes_in_place
 from pynorm.torch._fuse._nodes import example, is_tensor, name_of
-from pynorm.torch._norm import Norm
+from pynorm.torch._norm import CHANNEL_KINDS, Norm
 
 # Calls without a value that do not matter to a norm whose dtypes are all given.
 _HARMLESS = ("_enter_autocast", "_exit_autocast", "_assert_scalar", "_check")
@@ -47,8 +47,19 @@ class Match(NamedTuple):
         return self._replace(norm=norm, nodes=self.nodes.union(nodes), absorbed=absorbed, **changes)
 
     def arguments(self) -> tuple[Node | None, ...]:
-        """The tensors of `_operators.normalize`."""
         return self.x, self.weight, self.bias, self.other, self.running_mean, self.running_var
+
+    def name_of_other(self) -> str:
+        if self.norm.kind in CHANNEL_KINDS:
+            return "skip"
+        return "residual" if self.norm.gate_activation is None else "gate"
+
+    def operands(self, other: Any, running_mean: Any, running_var: Any) -> dict[str, Any]:
+        return {
+            self.name_of_other(): other,
+            "running_mean": running_mean,
+            "running_var": running_var,
+        }
 
     def inputs(self) -> list[Node]:
         return [each for each in (*self.arguments(), self.scale, self.shift) if each is not None]
@@ -68,12 +79,13 @@ def is_supported(match: Match) -> bool:
     full = (match.x, match.other, match.y, match.total)
     dtypes = {example(each).dtype for each in full if each is not None}
     dtypes |= {match.norm.dtype} - {None}
-    modulation = match.x, match.scale, match.shift
+    x, weight, bias, *others = map(example, match.arguments())
+    operands = match.operands(*others)
     return (
         any(dtypes <= together for together in _DTYPES_TOGETHER)
         and example(match.y).shape == example(match.x).shape
-        and _operators.accepts(match.norm, *map(example, match.arguments()))
-        and _operators.accepts(match.norm, *map(example, modulation))
+        and accepts(match.norm, x, weight, bias, operands)
+        and accepts(match.norm, x, example(match.scale), example(match.shift), operands)
     )
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from pynorm.torch import _operators
 from pynorm.torch._conventions import default_rms_eps
 from pynorm.torch._fuse._match import Match
 from pynorm.torch._fuse._nodes import (
@@ -119,12 +120,16 @@ def _operator(y: Node) -> Iterator[Match]:
     call, index = operands(y, "getitem") or (y, None)
     ours = torch.ops.pynorm.norm.default, torch.ops.pynorm.sync_norm.default
     if isinstance(call, Node) and call.target in ours and index == 0:
-        arguments: Any = call.args
-        norm = Norm(*arguments[7:])
-        norm = norm._replace(axes=_axes(arguments[0], norm.axes), dtype=None, total_dtype=None)
+        norm, x, weight, bias, given, _ = _operators.parse(call.args)
+        norm = norm._replace(axes=_axes(x, norm.axes), dtype=None, total_dtype=None)
         results = {user.args[1]: user for user in call.users}
-        match = Match(norm, frozenset([call, *call.users]), y, *arguments[:6])
-        stages = [norm.name_of_other() if match.other is not None else None, norm.activation]
+        match = Match(norm, frozenset([call, *call.users]), y, x, weight, bias)
+        match = match._replace(
+            other=given[match.name_of_other()],
+            running_mean=given["running_mean"],
+            running_var=given["running_var"],
+        )
+        stages = [match.name_of_other() if match.other is not None else None, norm.activation]
         match = match._replace(absorbed=tuple(each for each in stages if each is not None))
         yield match._replace(operator=call, total=results.get(1), batch=results.get(3))
 

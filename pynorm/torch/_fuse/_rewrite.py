@@ -42,13 +42,15 @@ class _Call:
         norm = match.norm._replace(dtype=dtype, total_dtype=self._dtype(match.total))
         if match.scale is not None:
             norm = norm._replace(weight_offset=0.0)
-        tensors = self._x(), *self._parameters(), self._input(match.other)
+        tensors = self._x(), *self._parameters()
         running = self._proxy(match.running_mean), self._proxy(match.running_var)
+        operands = match.operands(self._input(match.other), *running)
         if match.operator is None:
-            call = _operators.normalize(norm, *tensors, *running)
+            call = _operators.normalize(norm, *tensors, operands)
         else:  # the graph moves the running statistics already
             operator: Any = match.operator.target
-            call = operator(*tensors, *running, match.operator.args[6], *norm)
+            reports_batch = _operators.parse(match.operator.args)[-1]
+            call = operator(*_operators.flatten(norm, *tensors, operands, reports_batch))
         results = {match.y: call[0]}
         if match.total is not None:
             results[match.total] = self._kept(match.total, call[1])

@@ -12,19 +12,13 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from pynorm._binding._results import Activation
 from pynorm.torch._channel_norms import batch_norm, group_norm, instance_norm
-from pynorm.torch._checks import check_activation
-from pynorm.torch._modules._layer import Layer
+from pynorm.torch._modules._layer import ActivatedLayer
 
 _PYTORCHS_CONVERSION = nn.SyncBatchNorm.convert_sync_batchnorm.__code__
 
 
-class _ChannelLayer(Layer):
-    _options: tuple[str, ...] = ("activation", "weight_offset", "output_dtype")
-    activation: Activation = None
-
-    def _set_options(self, **options: Any) -> None:
-        check_activation(options["activation"])
-        super()._set_options(**options)
+class _ChannelLayer(ActivatedLayer):
+    _options: tuple[str, ...] = ("activation", "negative_slope", "weight_offset", "output_dtype")
 
     def _running(self) -> tuple[Any, Any]:
         found = self._buffers
@@ -54,13 +48,17 @@ class GroupNorm(_ChannelLayer, nn.GroupNorm):
         dtype: Any = None,
         *,
         activation: Activation = None,
+        negative_slope: float = 0.01,
         weight_offset: float = 0.0,
         output_dtype: Any = None,
         **keywords: Any,
     ) -> None:
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **keywords)
         self._set_options(
-            activation=activation, weight_offset=weight_offset, output_dtype=output_dtype
+            activation=activation,
+            negative_slope=negative_slope,
+            weight_offset=weight_offset,
+            output_dtype=output_dtype,
         )
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
@@ -72,6 +70,7 @@ class GroupNorm(_ChannelLayer, nn.GroupNorm):
             bias,
             self.eps,
             activation=self.activation,
+            negative_slope=self.negative_slope,
             weight_offset=self.weight_offset,
             skip=skip,
             dtype=self.output_dtype,
@@ -90,6 +89,7 @@ class _InstanceLayer(_ChannelLayer, _InstanceNorm):
         dtype: Any = None,
         *,
         activation: Activation = None,
+        negative_slope: float = 0.01,
         weight_offset: float = 0.0,
         output_dtype: Any = None,
         **keywords: Any,
@@ -97,7 +97,10 @@ class _InstanceLayer(_ChannelLayer, _InstanceNorm):
         options = (eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(num_features, *options, **keywords)
         self._set_options(
-            activation=activation, weight_offset=weight_offset, output_dtype=output_dtype
+            activation=activation,
+            negative_slope=negative_slope,
+            weight_offset=weight_offset,
+            output_dtype=output_dtype,
         )
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
@@ -118,6 +121,7 @@ class _InstanceLayer(_ChannelLayer, _InstanceNorm):
             self.momentum or 0.0,
             self.eps,
             activation=self.activation,
+            negative_slope=self.negative_slope,
             weight_offset=self.weight_offset,
             skip=skip,
             dtype=self.output_dtype,
@@ -155,7 +159,7 @@ class InstanceNorm3d(_InstanceLayer, nn.InstanceNorm3d):
 
 
 class BatchLayer(_ChannelLayer, _BatchNorm):
-    _options = ("activation", "output_dtype")
+    _options = ("activation", "negative_slope", "output_dtype")
 
     def __init__(
         self,
@@ -168,12 +172,15 @@ class BatchLayer(_ChannelLayer, _BatchNorm):
         dtype: Any = None,
         *,
         activation: Activation = None,
+        negative_slope: float = 0.01,
         output_dtype: Any = None,
         **keywords: Any,
     ) -> None:
         options = (eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(num_features, *options, **keywords)
-        self._set_options(activation=activation, output_dtype=output_dtype)
+        self._set_options(
+            activation=activation, negative_slope=negative_slope, output_dtype=output_dtype
+        )
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
         self._check_input_dim(input)
@@ -233,6 +240,7 @@ class BatchLayer(_ChannelLayer, _BatchNorm):
             momentum,
             self.eps,
             activation=self.activation,
+            negative_slope=self.negative_slope,
             skip=skip,
             dtype=self.output_dtype,
         )

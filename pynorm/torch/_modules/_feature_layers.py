@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pynorm._binding._results import Axis, GateActivation
+from pynorm._binding._results import Activation, Axis, GateActivation
 from pynorm.torch._checks import check_choice
 from pynorm.torch._feature_norms import (
     add_layer_norm,
@@ -16,21 +16,29 @@ from pynorm.torch._feature_norms import (
     rms_norm,
 )
 from pynorm.torch._formula import GATES
-from pynorm.torch._modules._layer import Layer
+from pynorm.torch._modules._layer import ActivatedLayer, Layer
 
 
-class LayerNorm(Layer, nn.LayerNorm):
+class LayerNorm(ActivatedLayer, nn.LayerNorm):
     """`torch.nn.LayerNorm`: (x - mean) / sqrt(var + eps) * (weight + weight_offset) + bias.
 
     The statistics are over the last axes, or over `axis`: 1 for the channels of an image. The
-    weight starts at 1 - weight_offset. Given a residual, this is `functional.add_layer_norm`.
+    weight starts at 1 - weight_offset. An `activation` comes last. Given a residual, this is
+    `functional.add_layer_norm`.
 
     >>> import torch, pynorm.torch
     >>> pynorm.torch.LayerNorm(2, eps=0)(torch.tensor([1.0, 3.0])).tolist()
     [-1.0, 1.0]
     """
 
-    _options = ("axis", "weight_offset", "output_dtype", "total_dtype")
+    _options = (
+        "axis",
+        "weight_offset",
+        "activation",
+        "negative_slope",
+        "output_dtype",
+        "total_dtype",
+    )
     axis: Axis | None = None
     total_dtype: torch.dtype | None = None
 
@@ -45,6 +53,8 @@ class LayerNorm(Layer, nn.LayerNorm):
         *,
         axis: Axis | None = None,
         weight_offset: float = 0.0,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
         output_dtype: Any = None,
         total_dtype: Any = None,
         **keywords: Any,
@@ -53,6 +63,8 @@ class LayerNorm(Layer, nn.LayerNorm):
         self._set_options(
             axis=axis,
             weight_offset=weight_offset,
+            activation=activation,
+            negative_slope=negative_slope,
             output_dtype=output_dtype,
             total_dtype=total_dtype,
         )
@@ -60,17 +72,28 @@ class LayerNorm(Layer, nn.LayerNorm):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
         (weight, bias), shape, eps = self._affine(), self.normalized_shape, self.eps
         axis, offset, dtype = self.axis, self.weight_offset, self.output_dtype
+        activation, slope = self.activation, self.negative_slope
         if residual is None:
             return layer_norm(
-                input, shape, weight, bias, eps, axis=axis, weight_offset=offset, dtype=dtype
+                input,
+                shape,
+                weight,
+                bias,
+                eps,
+                axis=axis,
+                weight_offset=offset,
+                activation=activation,
+                negative_slope=slope,
+                dtype=dtype,
             )
         keywords: Any = {"axis": axis, "weight_offset": offset, "dtype": dtype}
+        keywords |= {"activation": activation, "negative_slope": slope}
         return add_layer_norm(
             input, residual, shape, weight, bias, eps, total_dtype=self.total_dtype, **keywords
         )
 
 
-class RMSNorm(Layer, nn.RMSNorm):
+class RMSNorm(ActivatedLayer, nn.RMSNorm):
     """`torch.nn.RMSNorm`: x / sqrt(mean(x²) + eps) * (weight + weight_offset), perhaps with a bias.
 
     The other keywords and the residual are as in `LayerNorm`.
@@ -97,6 +120,8 @@ class RMSNorm(Layer, nn.RMSNorm):
         axis: Axis | None = None,
         weight_offset: float = 0.0,
         bias: bool = False,
+        activation: Activation = None,
+        negative_slope: float = 0.01,
         output_dtype: Any = None,
         total_dtype: Any = None,
         **keywords: Any,
@@ -107,6 +132,8 @@ class RMSNorm(Layer, nn.RMSNorm):
         self._set_options(
             axis=axis,
             weight_offset=weight_offset,
+            activation=activation,
+            negative_slope=negative_slope,
             output_dtype=output_dtype,
             total_dtype=total_dtype,
         )
@@ -120,11 +147,22 @@ class RMSNorm(Layer, nn.RMSNorm):
         weight = self._parameters["weight"] if "weight" in self._parameters else self.weight  # noqa: SIM401
         bias, shape, eps = self.bias if self.has_bias else None, self.normalized_shape, self.eps
         axis, offset, dtype = self.axis, self.weight_offset, self.output_dtype
+        activation, slope = self.activation, self.negative_slope
         if residual is None:
             return rms_norm(
-                x, shape, weight, eps, axis=axis, weight_offset=offset, bias=bias, dtype=dtype
+                x,
+                shape,
+                weight,
+                eps,
+                axis=axis,
+                weight_offset=offset,
+                activation=activation,
+                negative_slope=slope,
+                bias=bias,
+                dtype=dtype,
             )
         keywords: Any = {"axis": axis, "weight_offset": offset, "bias": bias, "dtype": dtype}
+        keywords |= {"activation": activation, "negative_slope": slope}
         return add_rms_norm(
             x, residual, shape, weight, eps, total_dtype=self.total_dtype, **keywords
         )

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pynorm.torch._checks import optional_dtype
+from pynorm._binding._results import Activation
+from pynorm.torch._checks import check_activation, optional_dtype
 
 
 class Layer(nn.Module):
@@ -41,3 +42,14 @@ class Layer(nn.Module):
     def extra_repr(self) -> str:
         ours = (f", {name}={value!r}" for name, value in self._options_in_use().items())
         return super().extra_repr() + "".join(ours)
+
+
+class ActivatedLayer(Layer):
+    """A layer that may end in an activation."""
+
+    activation: Activation = None
+    negative_slope: float = 0.01
+
+    def _set_options(self, **options: Any) -> None:
+        check_activation(options["activation"], options["negative_slope"])
+        super()._set_options(**options)

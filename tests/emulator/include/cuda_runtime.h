@@ -20,7 +20,8 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(...)
+// The bound is kept in the kernel's code, as a leading no-op for each warp. See runtime.cpp.
+#define __launch_bounds__(...) __attribute__((patchable_function_entry(emulator::warps(__VA_ARGS__))))
 #define __grid_constant__
 
 extern __thread uint3 threadIdx, blockIdx, blockDim, gridDim;
@@ -28,6 +29,8 @@ extern __thread uint3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 
 extern __thread char* shared;
+
+constexpr int warps(int threads, int /*resident_blocks*/ = 0) { return threads / 32; }
 
 // Each of these suspends the calling CUDA thread until the others that take part have come.
 const uint64_t* exchange_in_warp(unsigned mask, uint64_t value);  // returns all 32 values
@@ -129,5 +132,6 @@ inline void init_mbarriers(Mbarrier* first, Mbarrier* second) {
   if (threadIdx.x == 0) *first = *second = 0;  // their completed phases
   emulator::cluster_barrier();
 }
+inline void leave_cluster() { emulator::cluster_barrier(); }
 
 }  // namespace pynorm::cuda
