@@ -22,7 +22,7 @@ def require_bounds(work: Workload, arrays: Arrays, dy: np.ndarray) -> np.ndarray
         if not found.error <= found.bound:
             raise SystemExit(f"{work}: {name} has {found}")
     exact = getattr(pynorm.reference, work.operator)(**arguments)
-    return exact[0] if work.fused else exact
+    return exact[0] if work.has_residual else exact
 
 
 def _sample(work: Workload, result: Any, places: tuple[np.ndarray, ...]) -> np.ndarray:

@@ -31,12 +31,12 @@ def ours(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
         y, stats = forward(return_stats=True)
         return y, backward(dy, arrays["x"], stats, **remembered).dx
 
-    def fused_step() -> Any:
+    def residual_step() -> Any:
         y, total, stats = forward(return_stats=True)
         return y, backward(dy, total, stats, **remembered, dtotal=arrays["residual"]).dx
 
-    if work.fused:
-        return {"fwd": lambda: forward()[0], "step": fused_step}
+    if work.has_residual:
+        return {"fwd": lambda: forward()[0], "step": residual_step}
     return {"fwd": forward, "step": step}
 
 
@@ -95,7 +95,7 @@ def torch_forward(work: Workload) -> Callable[..., Any]:
         modulated: work.modulated,
         with_skip: work.skip,
         gated: work.gated,
-        with_residual: work.fused,
+        with_residual: work.has_residual,
         quantized: work.quantized,
     }
     return next(filter(forms.get, forms), plain)
@@ -118,14 +118,14 @@ def pytorch(work: Workload, arrays: Arrays, dy: np.ndarray, compiled: bool) -> M
         return {"fwd": lambda: forward(*plain)}
     tracked = [tensor(array).requires_grad_(name in LEARNED) for name, array in arrays.items()]
     learned = [each for each in tracked if each.requires_grad]
-    incoming = (tensor(dy), plain[1]) if work.fused else tensor(dy)
+    incoming = (tensor(dy), plain[1]) if work.has_residual else tensor(dy)
 
     def step() -> Any:
         results = forward(*tracked)
         dx = torch.autograd.grad(results, learned, incoming)[0]
-        return results[0] if work.fused else results, dx
+        return results[0] if work.has_residual else results, dx
 
-    return {"fwd": lambda: forward(*plain)[0] if work.fused else forward(*plain), "step": step}
+    return {"fwd": lambda: forward(*plain)[0] if work.has_residual else forward(*plain), "step": step}
 
 
 def jax_jit(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
@@ -148,7 +148,7 @@ def jax_jit(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
             name: (array.reshape(along) if array.ndim == 1 else array).astype(wide)
             for name, array in (learned | fixed).items()
         }
-        total = learned["x"] + learned["residual"] if work.fused else learned["x"]
+        total = learned["x"] + learned["residual"] if work.has_residual else learned["x"]
         x = total.astype(wide).reshape(shape)
         if not work.training:
             x, square = x - given["running_mean"], given["running_var"]
@@ -166,7 +166,7 @@ def jax_jit(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
         y = getattr(jax.nn, work.activation)(y) if work.activation else y
         if work.quantized:
             return quantize(y, LIMITS[work.quantized])
-        return (y.astype(work.dtype), total) if work.fused else (y.astype(work.dtype),)
+        return (y.astype(work.dtype), total) if work.has_residual else (y.astype(work.dtype),)
 
     def quantize(y: Any, limit: int) -> Any:
         scale = jnp.maximum(jnp.abs(y).max(-1, keepdims=True) / limit, _LEAST_SCALE)
@@ -175,7 +175,7 @@ def jax_jit(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
 
     def both(learned: dict[str, Any], fixed: dict[str, Any], dy: Any) -> Any:
         results, pullback = jax.vjp(lambda each: forward(each, fixed), learned)
-        return results, pullback((dy, learned["residual"]) if work.fused else (dy,))[0]
+        return results, pullback((dy, learned["residual"]) if work.has_residual else (dy,))[0]
 
     learned = {name: jnp.asarray(array) for name, array in arrays.items() if name in LEARNED}
     fixed = {name: jnp.asarray(array) for name, array in arrays.items() if name not in LEARNED}
@@ -225,7 +225,7 @@ def onnx_runtime(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
     order.insert(1 if work.per_channel else len(order), in_place[work.axis])
     moves = order != in_place and not is_l2
 
-    y = total = node("Add", "x", "residual") if work.fused else "x"
+    y = total = node("Add", "x", "residual") if work.has_residual else "x"
     y = node("Transpose", y, perm=order) if moves else y
     y = node(kind, y, *constants, **attributes)
     y = node("Transpose", y, perm=np.argsort(order).tolist()) if moves else y
@@ -238,7 +238,7 @@ def onnx_runtime(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
 
     feed = {name: array for name, array in arrays.items() if name not in constants}
     stored = [numpy_helper.from_array(array, name) for name, array in constants.items()]
-    results = described([y, total] if work.fused else [y])
+    results = described([y, total] if work.has_residual else [y])
     graph = helper.make_graph(nodes, "norm", described(feed), results, stored)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
     options = onnxruntime.SessionOptions()

@@ -61,7 +61,7 @@ def _floor(work: Workload, arrays: Arrays, dy: np.ndarray, streaming: bool) -> M
     if work.quantized:
         return {"fwd": traffic([x], [aligned(np.zeros(x.shape, np.int8))], streaming)}
     y, dx = aligned(x), aligned(x)
-    if work.fused:
+    if work.has_residual:
         residual = dtotal = arrays["residual"]
         total = aligned(residual)
         forward = traffic([x, residual], [y, total], streaming)

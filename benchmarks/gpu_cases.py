@@ -77,8 +77,8 @@ def resized(work: Workload, megabytes: float) -> Workload:
     sample = dataclasses.replace(work, shape=(1, *work.shape[1:]))
     excess = sample.nbytes / (megabytes * 2**20)
     shape = [max(2, math.ceil(1 / excess)), *work.shape[1:]]
-    if excess > 1 and len(shape) == 4:
-        for axis in (1, 2) if channels_last(work) else (2, 3):
+    if excess > 1 and len(shape) >= 4:
+        for axis in (-3, -2) if work.axis == -1 else (-2, -1):
             shape[axis] = max(2, round(shape[axis] / math.sqrt(2 * excess)))
     if excess > 1 and len(shape) == 3 and work.axis == -1:
         shape[1] = max(2, round(shape[1] / (2 * excess)))
@@ -125,7 +125,7 @@ def make_tensors(work: Workload, device: str) -> Tensors:
         wide = torch.promote_types(dtype, torch.float32) if batch_norm else dtype
         return torch.empty(work.shape[work.axis], dtype=wide, device=device).normal_(mean, 0.1)
 
-    tensors = {"x": full()} | ({"residual": full(work.total_dtype)} if work.fused else {})
+    tensors = {"x": full()} | ({"residual": full(work.total_dtype)} if work.has_residual else {})
     if work.gated:  # half of a projection's output
         tensors["gate"] = torch.cat([full(), full()], -1).chunk(2, -1)[1]
     if work.skip:
@@ -141,7 +141,7 @@ def make_tensors(work: Workload, device: str) -> Tensors:
             tensors["bias"] = vector(0)
     if batch_norm:
         tensors |= {"running_mean": vector(0), "running_var": vector(1)}
-    return tensors | {"dy": full()} | ({"dtotal": full(work.total_dtype)} if work.fused else {})
+    return tensors | {"dy": full()} | ({"dtotal": full(work.total_dtype)} if work.has_residual else {})
 
 
 def make_sets(work: Workload, device: str) -> list[Tensors]:

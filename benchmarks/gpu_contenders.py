@@ -80,7 +80,7 @@ def floor(work: Workload) -> Contender:
         y, dy = forward(tensors), tensors["dy"]
         if work.total_dtype:
             return {"y": y, "dx": [tensors["residual"] + tensors["dtotal"], dy.neg()]}
-        if work.fused:
+        if work.has_residual:
             return {"y": y, "dx": torch.addcmul(tensors["x"], dy, tensors["dtotal"])}
         others = [array.neg() for array in _pick(tensors, "gate", "skip").values()]
         return {"y": y, "dx": [tensors["x"] + dy, *others]}
@@ -94,7 +94,7 @@ def _through_autograd(work: Workload, function: Callable[..., Any]) -> Contender
         results = function(*learned.values(), *_pick(tensors, *_RUNNING).values())
         incoming = list(_pick(tensors, "dy", "dtotal").values())
         gradients = torch.autograd.grad(results, list(learned.values()), incoming)
-        y = results[0] if work.fused else results
+        y = results[0] if work.has_residual else results
         return {"y": y.detach()} | {f"d{n}": g for n, g in zip(learned, gradients, strict=True)}
 
     return Contender(lambda t: function(*_pick(t, *_LEARNED, *_RUNNING).values()), step)

@@ -14,6 +14,7 @@ _BOUNDS = {
     "bfloat16": (4.5e-3, 8e-3),
 }
 # Half of the widest step between a quantized dtype's values, as a share of its limit.
+NEGATIVE_SLOPES = {"relu": 0.0, "leaky_relu": 0.01}  # of the activations with a kink
 _HALF_STEPS = {"int8": 0.5 / 127, "float8_e4m3fn": 16 / 448}
 
 
@@ -33,7 +34,7 @@ def _normalized(work: Workload, x: torch.Tensor, axis: int) -> torch.Tensor:
 class Exact:
     def __init__(self, work: Workload, tensors: Tensors, y: torch.Tensor) -> None:
         """`y` is the result to be judged, since ReLU's gradient follows its signs."""
-        x = tensors["x"] + tensors["residual"] if work.fused else tensors["x"]
+        x = tensors["x"] + tensors["residual"] if work.has_residual else tensors["x"]
         axis = 1 if work.per_channel else work.axis % x.ndim
         along = [-1 if each == axis else 1 for each in range(x.ndim)]
         names = [name for name in ("gate", "skip", "weight", "bias") if name in tensors]
@@ -59,12 +60,17 @@ class Exact:
             self.bounds = {"y": _HALF_STEPS[work.quantized] + bound, "scale": bound}
             return
         result = torch.nn.functional.silu(result) if work.activation == "silu" else result
-        dy = tensors["dy"].double() * (y > 0 if work.activation == "relu" else 1)
+        slope = 1
+        if work.activation in NEGATIVE_SLOPES:
+            slope = torch.ones_like(result).masked_fill(y <= 0, NEGATIVE_SLOPES[work.activation])
+        dy = tensors["dy"].double() * slope
 
         gradients = torch.autograd.grad(result, list(leaves.values()), dy)
-        self.values = {"y": (result.relu() if work.activation == "relu" else result).detach()}
+        self.values = {"y": result.detach()}
+        if work.activation in NEGATIVE_SLOPES:
+            torch.nn.functional.leaky_relu_(self.values["y"], NEGATIVE_SLOPES[work.activation])
         self.values |= {f"d{name}": each for name, each in zip(leaves, gradients, strict=True)}
-        if work.fused:
+        if work.has_residual:
             self.values["dx"] = self.values["dx"] + tensors["dtotal"]
         self.divisors = {name: _largest(value) for name, value in self.values.items()}
         # A parameter's gradient can cancel, so it is also measured against its terms.

@@ -15,7 +15,7 @@ from typing import Any
 import gpu_cases
 import gpu_contenders
 import gpu_jobs
-from gpu_exact import Exact
+from gpu_exact import NEGATIVE_SLOPES, Exact
 from gpu_jobs import Row, attempt
 from gpu_report import DIRECTIONS, figure
 from gpu_timing import Timer
@@ -70,7 +70,7 @@ def measure(table: list[Choice], device: str, timer: Timer, work: Workload, row:
                 if any(_differs(row, times, direction) for direction in DIRECTIONS):
                     times = _nearer_to_usual(row, times, timed())  # a difference must show twice
                     results = ours.step(sets[0])
-                    if work.activation == "relu":
+                    if work.activation in NEGATIVE_SLOPES:
                         exact = Exact(work, sets[0], results["y"])
                     if misses := exact.misses(results):
                         raise ArithmeticError(misses)

@@ -33,12 +33,12 @@ def ours(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:
     @jax.jit
     def both(arrays: dict[str, Any], dy: Any) -> Any:
         results, pullback = jax.vjp(forward, arrays)
-        return results, pullback((dy, arrays["residual"]) if work.fused else dy)[0]
+        return results, pullback((dy, arrays["residual"]) if work.has_residual else dy)[0]
 
     placed, incoming = jax.tree.map(jnp.asarray, (arrays, dy))
 
     def y_of(results: Any) -> Any:
-        return results[0] if work.fused else results
+        return results[0] if work.has_residual else results
 
     def step() -> Any:
         results, gradients = jax.block_until_ready(both(placed, incoming))

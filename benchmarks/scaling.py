@@ -68,7 +68,7 @@ def _extra_memory(work: Workload) -> float:
     pynorm.layer_norm(np.ones((512, 512)))  # starts the threads
     arrays, dy = work.arrays()
     outputs = {name: aligned(array) for name, array in arrays.items()}
-    out = (aligned(dy), outputs["residual"]) if work.fused else aligned(dy)
+    out = (aligned(dy), outputs["residual"]) if work.has_residual else aligned(dy)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = _kib("VmHWM")
     operator = getattr(pynorm, work.operator)

@@ -48,7 +48,7 @@ class Workload:
         return self.operator in CHANNEL_NORMS
 
     @property
-    def fused(self) -> bool:
+    def has_residual(self) -> bool:
         return self.operator.startswith("add_")
 
     @property
@@ -68,10 +68,9 @@ class Workload:
         if self.quantized:
             return {"dtype": self.quantized, "eps": self.eps}
         options: dict[str, Any] = {"eps": self.eps}
-        if self.per_channel:
-            options |= {"channel_axis": self.axis, "activation": self.activation}
-        else:
-            options["axis"] = self.axis
+        options["channel_axis" if self.per_channel else "axis"] = self.axis
+        if self.activation:
+            options["activation"] = self.activation
         if self.operator == "group_norm":
             options["num_groups"] = self.groups
         if self.operator == "batch_norm":
@@ -92,7 +91,7 @@ class Workload:
             return aligned(values.astype(DTYPES[dtype or self.dtype], copy=False))
 
         arrays = {"x": normal(self.shape)}
-        if self.fused:
+        if self.has_residual:
             arrays["residual"] = normal(self.shape, dtype=self.total_dtype)
         if self.gated:  # half of a projection's output
             arrays["gate"] = np.split(normal((*self.shape[:-1], 2 * self.shape[-1])), 2, -1)[1]
@@ -153,6 +152,9 @@ FUSED = [
     Workload("batch_norm", (32, 256, 56, 56), axis=1, activation="relu", skip=True),
     Workload("batch_norm", (32, 56, 56, 256), activation="relu", skip=True),
     Workload("group_norm", (2, 320, 64, 64), axis=1, groups=32, activation="silu", modulated=True),
+    Workload("rms_norm", (1, 96, 4, 256, 256), "bfloat16", axis=1, activation="silu"),
+    Workload("rms_norm", (1, 4, 256, 256, 96), "bfloat16", activation="silu"),
+    Workload("instance_norm", (2, 64, 96, 96, 32), "bfloat16", activation="leaky_relu"),
     *(Workload("quantized_rms_norm", (2048, 4096), "bfloat16", quantized=to) for to in LIMITS),
 ]
 

@@ -3,6 +3,7 @@
 // stages written out around it.
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <random>
 
 #include "guarded.h"
@@ -26,6 +27,7 @@ enum Stage : unsigned {
   int8 = 128,
   float8 = 256,
   blocks = 512,
+  per_statistic = 1024,
 };
 
 struct Form {
@@ -40,6 +42,9 @@ struct Form {
 constexpr Form kForms[] = {
     {"AdaLN", Operator::layer, per_sample},
     {"AdaLN per token", Operator::layer, per_token},
+    {"a gain per statistic", Operator::layer, per_statistic},
+    {"RMS norm and SiLU", Operator::rms, 0, Activation::silu},
+    {"residual and LeakyReLU", Operator::layer, residual | per_sample, Activation::leaky_relu},
     {"mixed stream", Operator::rms, residual | mixed},
     {"gate", Operator::rms, gate},
     {"gate first", Operator::rms, gate | gate_first | mixed},
@@ -47,6 +52,7 @@ constexpr Form kForms[] = {
     {"float8 in blocks", Operator::layer, float8 | blocks | residual},
     {"modulated group norm", Operator::group, per_sample, Activation::silu},
     {"skip and GELU", Operator::instance, skip | mixed, Activation::gelu},
+    {"LeakyReLU", Operator::instance, 0, Activation::leaky_relu},
     {"skip and ReLU", Operator::batch, skip, Activation::relu},
 };
 
@@ -60,13 +66,17 @@ struct CountingAllocator final : pynorm::Allocator {
   size_t bytes = 0;
 };
 
+constexpr double kSlope = 0.25;
+
 struct Activated {
   double value, slope;
 };
 
 Activated activate(Activation activation, double z) {
   if (activation == Activation::none) return {z, 1};
-  if (activation == Activation::relu) return {std::max(z, 0.0), 1};  // the result gives its slope
+  // The slopes of these two follow from the result.
+  if (activation == Activation::relu) return {std::max(z, 0.0), 1};
+  if (activation == Activation::leaky_relu) return {z > 0 ? z : kSlope * z, 1};
   if (activation == Activation::silu) {
     const double sigmoid = 1 / (1 + std::exp(-z));
     return {z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))};
@@ -104,7 +114,8 @@ class Call {
     plain_ = norm_;
     norm_.activation = form.activation;
     norm_.gate_first = form.has(gate_first);
-    norm_.weight_offset = form.op == Operator::batch ? 0 : 1;
+    norm_.weight_offset = 1;
+    norm_.negative_slope = kSlope;
     if (form.has(mixed)) norm_.dtype = norm_.total_dtype = other_dtype();
     if (form.has(int8 | float8)) norm_.dtype = form.has(int8) ? DType::int8 : DType::float8_e4m3fn;
     if (form.has(blocks)) norm_.block = shape[1] / norm_.num_groups;
@@ -168,8 +179,9 @@ class Call {
     Exact dz(count), g(count), dinput(count), exact_dx(count), exact_dother(count);
     Exact exact_dweight(weight.count), exact_dbias(bias.count);
     for (int64_t i = 0; i < count; ++i) {
-      const bool is_cut = form_.activation == Activation::relu && y[i] <= 0;
-      dz[i] = is_cut ? 0 : dy[i] * activate(form_.activation, z[i]).slope;
+      dz[i] = dy[i] * activate(form_.activation, z[i]).slope;
+      if (form_.activation == Activation::relu && y[i] <= 0) dz[i] = 0;
+      if (form_.activation == Activation::leaky_relu && y[i] <= 0) dz[i] *= kSlope;
       dz[i] *= gate_at(i, !norm_.gate_first).value;
       g[i] = dz[i] * weight_at(i);
       exact_dweight[parameter_of(i)] += dz[i] * standard[i];
@@ -203,14 +215,16 @@ class Call {
 
   Shape parameter_shape() const {
     if (form_.has(per_token)) return shape_;
-    if (!form_.has(per_sample)) return {shape_[1]};
+    if (!form_.has(per_sample | per_statistic)) return {shape_[1]};
     Shape shape = shape_;
-    std::fill(shape.begin() + 2, shape.end(), 1);
+    if (form_.has(per_statistic)) shape[1] = 1;
+    if (form_.has(per_sample)) std::fill(shape.begin() + 2, shape.end(), 1);
     return shape;
   }
 
   int64_t parameter_of(int64_t i) const {
-    const int64_t place = shape_.size() == 2 ? i : i / shape_[2];
+    const int64_t inner = shape_.size() == 2 ? 1 : shape_[2], place = i / inner;
+    if (form_.has(per_statistic)) return place / shape_[1] * inner + i % inner;
     return form_.has(per_token) ? i : form_.has(per_sample) ? place : place % shape_[1];
   }
 
@@ -277,11 +291,45 @@ int full_size_temporaries() {
   return failed;
 }
 
+// Each is a stage that the operator lacks. The call must say so, and leave y as it was.
+int ignored_stages() {
+  using pynorm::Forward;
+  using pynorm::Norm;
+  const struct {
+    const char* name;
+    Operator op;
+    void (*set)(Norm&, Forward&);
+  } spoilt[] = {
+      {"activation", Operator::l2, [](Norm& n, Forward&) { n.activation = Activation::relu; }},
+      {"eps_mode", Operator::rms, [](Norm& n, Forward&) { n.eps_mode = pynorm::EpsMode::max; }},
+      {"skip", Operator::layer, [](Norm&, Forward& f) { f.skip = f.x; }},
+      {"gate", Operator::batch, [](Norm&, Forward& f) { f.gate = f.x; }},
+      {"gate", Operator::rms,
+       [](Norm& n, Forward& f) { n.activation = Activation::silu, f.gate = f.x; }},
+  };
+  int failed = 0;
+  for (const auto& [name, op, set] : spoilt) {
+    float x[] = {1, 2, 3, 5}, y[] = {7, 7, 7, 7};
+    Norm norm(op);
+    Forward f;
+    f.x = {x, DType::float32, {2, 2}}, f.y = {y, DType::float32, {2, 2}};
+    set(norm, f);
+    try {
+      pynorm::forward(norm, f);
+    } catch (const std::invalid_argument& error) {
+      if (std::strstr(error.what(), name) && std::count(y, y + 4, 7) == 4) continue;
+    }
+    std::printf("  operator %d does not refuse %s\n", int(op), name);
+    ++failed;
+  }
+  return failed;
+}
+
 }  // namespace
 
 int main() {
   pynorm::set_num_threads(2);
-  int failed = full_size_temporaries();
+  int failed = full_size_temporaries() + ignored_stages();
   for (const std::string& isa : pynorm::available_isas()) {
     std::printf("%s\n", isa.c_str());
     pynorm::set_isa(isa);

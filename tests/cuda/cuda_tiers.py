@@ -55,6 +55,11 @@ _STREAM = {"total_dtype": "float32"}
 FUSED_TEAMS = [
     (_modulated(_case("layer_norm", (2, 70, 1152), "bfloat16")), "block", "block"),
     (_case("add_rms_norm", (5, 4096), "float16", **_STREAM), "block", "block"),
+    (_case("rms_norm", (70, 96), "bfloat16", activation="silu"), "block", "block"),
+    (_case("rms_norm", (2, 96, 72), "bfloat16", axis=1, activation="silu"), "block", "block"),
+    (_case("layer_norm", (2, 32768), activation="leaky_relu"), "cluster", "cluster"),
+    (_case("layer_norm", (2, 240000), activation="gelu").varying(0), "split", "split"),
+    (_case("layer_norm", (1, 4000, 40), axis=1, activation="relu").varying(2), "split", "split"),
     (_case("gated_rms_norm", (3, 32768), "bfloat16"), "cluster", "cluster"),
     (_case("layer_norm", (2, 32768)).varying(0, 1), "cluster", "cluster"),
     (_case("gated_rms_norm", (2, 240000), gate_first=True), "split", "split"),
@@ -92,7 +97,7 @@ QUANTIZED = [
 _EACH_ACCESS = [
     *(
         Case(operator, (3, width), layout=layout)
-        for width in (8, 504, 16392)
+        for width in (8, 96, 504, 16392)
         for operator, layout in [
             ("add_layer_norm", "c"),
             ("rms_norm", "c"),
@@ -181,6 +186,7 @@ TUNED = [
     Case("group_norm", (2, 4, 130, 128), options=_GROUPS),
     Case("batch_norm", (64, 4, 7, 7)),
     Case("batch_norm", (64, 4, 15, 15)),
+    Case("batch_norm", (300, 2, 7, 7)),
     Case("batch_norm", (3000, 32)),
     _case("gated_rms_norm", (3, 2048), "bfloat16"),
 ]

@@ -192,6 +192,7 @@ def test_a_case_gets_the_team_that_it_is_listed_for(emulated, case, forward, bac
         (Case("group_norm", (3, 8, 40), layout="channels_last", options={"num_groups": 2}), 3),
         (Case("batch_norm", (40, 8)), 3),
         (Case("batch_norm", (3, 8, 40)), 1),
+        (Case("batch_norm", (128, 64, 7, 7)), 1),
     ],
     ids=str,
 )
@@ -218,7 +219,7 @@ def test_the_cases_reach_every_kernel(emulated):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("device", [emulator.H100, emulator.AMPERE, emulator.TURING])
+@pytest.mark.parametrize("device", [emulator.H100, emulator.AMPERE, emulator.TURING, emulator.PARTITION])
 @pytest.mark.parametrize(
     "case",
     [

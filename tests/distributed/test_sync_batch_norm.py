@@ -53,6 +53,29 @@ def test_ranks_give_batch_norm_of_the_whole_batch(backend, shares):
         verify_shares(case, of_case)
 
 
+@pytest.mark.parametrize("channel_axis", [1, -1])
+@pytest.mark.parametrize("activation", [None, "leaky_relu"])
+def test_ranks_may_differ_in_their_parameters(backend, activation, channel_axis):
+    rng = np.random.default_rng(0)
+    (x, dy), (weights, biases) = rng.normal(size=(2, 3, 2, 8, 8)), rng.normal(size=(2, 3, 8))
+    weights[0, 0] = 0
+
+    def both_ways(comm):
+        own = [backend.upload(each[comm.rank]) for each in (x, weights, biases, dy)]
+        layer = {"training": True, "activation": activation, "channel_axis": channel_axis}
+        _, pullback = pynorm.vjp(pynorm.sync_batch_norm, *own[:3], comm=comm, **layer)
+        return backend.download(pullback(own[3]).dx)
+
+    standard, pullback = pynorm.vjp(
+        pynorm.batch_norm, x.reshape(6, 8, 8), training=True, channel_axis=channel_axis
+    )
+    along = (3, 1, 8, 1) if channel_axis == 1 else (3, 1, 1, 8)
+    z = standard.reshape(x.shape) * weights.reshape(along) + biases.reshape(along)
+    dz = dy * (np.where(z > 0, 1, 0.01) if activation else 1)
+    exact = pullback((dz * weights.reshape(along)).reshape(6, 8, 8)).dx
+    np.testing.assert_allclose(np.concatenate(results_of(threads(3), both_ways)), exact, atol=1e-12)
+
+
 def test_the_reference_gives_batch_norm_of_the_whole_batch():
     x, dy = np.random.default_rng(0).normal(3, 2, (2, 6, 4, 5))
     layer = {"weight": np.arange(4.0), "bias": np.ones(4), "training": True, "activation": "silu"}

@@ -124,6 +124,11 @@ class Runtime:
             else self.backend.upload(np.zeros(kind.shape, kind.dtype))
             for name, kind in call.describe(dict(zip(names, arrays, strict=True))).items()
         ]
+        self.execute(call, inputs, results)
+        return [jnp.asarray(self.backend.download(result)) for result in results]
+
+    def execute(self, call, inputs, results):
+        """Calls the handler on arrays of the device."""
         options = attributes(call, inputs)
         labels = [np.frombuffer(name.encode(), np.uint8) for name in options]
         frame = CallFrame(
@@ -141,4 +146,3 @@ class Runtime:
         handler = ctypes.CFUNCTYPE(c_void_p, c_void_p)(cupy_double.capsule_pointer(capsule, None))
         if handler(ctypes.byref(frame)):
             raise RuntimeError(*self.error)
-        return [jnp.asarray(self.backend.download(result)) for result in results]

@@ -7,9 +7,12 @@ import pytest
 from call_frames import Runtime
 from jax_cases import FORMS, Problem, verify_ranks_of_a_vmap
 from support.cases import Case
+from support.stage_walk import BATCH, FEATURES, GROUPS, Path, on_each, walk
 
 import pynorm.jax
+from pynorm import _core
 from pynorm.jax import _handlers
+from pynorm.jax._call import MESSAGES, Call
 from pynorm.jax._primitive import norm_p
 
 pytestmark = pytest.mark.emulated
@@ -31,6 +34,53 @@ def test_kernels_run_on_xlas_device_and_stream(xla, case):
     with emulator.launches() as launches:
         problem.verify(problem.step(problem.arrays))
     assert {(launch.device, launch.stream) for launch in launches} == {(xla.device, xla.stream)}
+
+
+class Handler:
+    """Hands the walk's calls to the handler, past every check of pynorm.jax."""
+
+    def __init__(self, xla):
+        self.xla, self.upload, self.download = xla, xla.backend.upload, xla.backend.download
+
+    def call(self, op, options, stages, inputs, results):
+        """`results` has a shape and a dtype for each."""
+        norm = _core.norm(op, quantizes="quantize" in stages, **options)
+        call = Call(_core.xla_options(norm, inputs["x"].ndim), (*results,), "dy" in inputs)
+        arrays = {name: self.upload(np.zeros(*kind)) for name, kind in results.items()}
+        try:
+            if "exchange" in stages:
+                messages = self.upload(np.zeros((1, 1 + 2 * inputs["x"].shape[1])))
+                self.xla.execute(call.but(results=(MESSAGES,)), self.sent(inputs), [messages])
+                inputs = inputs | {MESSAGES: messages}
+            self.xla.execute(call, inputs, arrays.values())
+        except RuntimeError as error:
+            assert error.args[0] == 3  # INVALID_ARGUMENT
+            raise ValueError(error.args[1]) from None
+        return arrays
+
+    def sent(self, inputs):
+        return inputs if "dy" in inputs else {"x": inputs["x"]}
+
+    def forward(self, op, options, stages, **inputs):
+        shape = inputs["x"].shape
+        statistics = {"group": (shape[0], 2), "batch": shape[1:2]}.get(op, shape[:2])
+        results = {"y": (shape, options.get("dtype", "float32")), "rstd": (statistics,)}
+        results |= {"mean": (statistics,)} if op in _core.CENTRED else {}
+        results |= {"total": (shape, "float32")} if "residual" in stages else {}
+        results |= {"scale": ((*shape[:-1], 1), "float32")} if "quantize" in stages else {}
+        return {"mean": None} | self.call(op, options, stages, inputs, results)
+
+    def backward(self, op, options, stages, **inputs):
+        inputs = {name: array for name, array in inputs.items() if array is not None}
+        learned = inputs.keys() & {"x", "weight", "bias", "skip", "gate"}
+        results = {f"d{name}": (inputs[name].shape, "float32") for name in learned}
+        results |= {"dx_copy": (inputs["x"].shape,)} if "dx_copy" in stages else {}
+        return self.call(op, options, stages, inputs, results)
+
+
+@on_each([Path("small", FEATURES + GROUPS + BATCH, (2, 4, 8))])
+def test_a_combination_of_stages_is_right_or_refused(xla, path, op):
+    walk(Handler(xla), path, op, cannot_ask={"from_output"})
 
 
 def test_both_halves_of_a_synchronized_batch_norm(xla):

@@ -75,6 +75,24 @@ def test_a_batch_norm_synchronized_over_the_mapped_axis(platform):
     verify_ranks_of_a_vmap()
 
 
+def test_synchronized_ranks_with_weights_of_their_own(platform):
+    x, dy = np.random.default_rng(0).standard_normal((2, 2, 5, 3), np.float32)
+    weights = np.float32([[0.2, 1, -1], [3, 1, 2]])
+
+    def layer(x, weight):
+        return pynorm.jax.sync_batch_norm(x, weight, training=True, axis_name="ranks")
+
+    def formula(x, weights):
+        return (x - x.mean((0, 1))) * jax.lax.rsqrt(x.var((0, 1)) + 1e-5) * weights[:, None]
+
+    found, exact = (
+        jax.vjp(function, x, weights)[1](dy)
+        for function in (jax.vmap(layer, axis_name="ranks"), formula)
+    )
+    for result, expected in zip(found, exact, strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
 def test_a_scale_for_each_example(platform):
     x, scales = np.float32([[1, 3]]), np.float32([0.5, 0.125])
     q, scale = jax.vmap(lambda s: pynorm.jax.quantized_layer_norm(x, dtype="int8", scale=s))(scales)

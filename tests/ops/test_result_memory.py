@@ -30,8 +30,8 @@ def python(code, spare_mib):
 
 @pytest.mark.parametrize(
     "hold",
-    [np.asarray, lambda y: y[:].view(), memoryview, lambda y: memoryview(y.base), np.from_dlpack],
-    ids=["itself", "view", "buffer", "its base's buffer", "dlpack"],
+    [np.asarray, lambda y: y[:].view(), memoryview, np.from_dlpack],
+    ids=["itself", "view", "buffer", "dlpack"],
 )
 def test_memory_is_not_reused_while_anything_refers_to_it(hold):
     held = hold(pynorm.rms_norm(X))
@@ -43,9 +43,25 @@ def test_memory_is_not_reused_while_anything_refers_to_it(hold):
 def test_a_large_result_is_an_ordinary_array():
     y = pynorm.rms_norm(X)
     assert y.ctypes.data % 64 == 0
+    assert y.flags.owndata and y.base is None
     y.flags.writeable = False
     y.flags.writeable = True
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(y)), Y)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 101, 900])
+def test_a_large_result_can_be_resized(rows):
+    y = pynorm.rms_norm(X)
+    y.resize((rows, 1000), refcheck=False)
+    np.testing.assert_array_equal(y[:100], Y[:rows])
+    assert not y[100:].any()
+
+
+def test_other_arrays_keep_numpys_allocator():
+    before = np._core.multiarray.get_handler_name()
+    y = pynorm.rms_norm(X)
+    names = [np._core.multiarray.get_handler_name(each) for each in (y, y + 1)]
+    assert names == ["pynorm", before]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts as glibc and Linux do")
@@ -66,12 +82,11 @@ def test_repeated_calls_fault_in_no_pages():
 @pytest.mark.parametrize(("limit", "kept"), [("0", [0, 0, 0]), ("7", [6, 6, 2]), ("", [6, 14, 2])])
 def test_what_is_kept_is_bounded(limit, kept):
     code = """
-        import tracemalloc, numpy as np, pynorm
+        import numpy as np, pynorm
         x = np.ones((32, 2**16), "f4")  # a row is a quarter of a MiB
-        tracemalloc.start()
         for count, rows in (3, 8), (1, 32), (20, 1):
             [pynorm.rms_norm(x[:rows]) for _ in range(count)]
-            print(round(tracemalloc.get_traced_memory()[0] / 2**20))
+            print(round(pynorm._core.spare_bytes() / 2**20))
     """
     assert list(map(int, python(code, limit).split())) == kept
 

@@ -230,6 +230,9 @@ def every_form(shape, dtype="float32", **fields):
         case("layer_norm").varying(0, 1, 2, 3),
         case("rms_norm", "bias").varying(2, 3),
         case("layer_norm", axis=1, dtype=mixed).varying(0, 1),
+        case("rms_norm", axis=1, activation="silu"),
+        case("add_layer_norm", activation="leaky_relu", negative_slope=0.2).varying(1, 3),
+        case("layer_norm", activation="gelu").varying(0, 1, 2),
         case("add_rms_norm", total_dtype=mixed),
         case("add_layer_norm", axis=1, total_dtype=mixed),
         case("gated_rms_norm").but(other_layout="cut_rows"),
@@ -237,11 +240,13 @@ def every_form(shape, dtype="float32", **fields):
         case("gated_rms_norm", axis=1, activation="sigmoid"),
         case("gated_rms_norm", axis=1, gate_first=True),
         case("quantized_rms_norm", dtype="int8"),
+        case("quantized_rms_norm", dtype="float8_e4m3fn", activation="silu"),
         case("quantized_layer_norm", "residual", dtype="float8_e4m3fn"),
     ]
     channel_norms = [
         case("group_norm", num_groups=2, weight_offset=1.0, activation="silu").varying(0, 1),
         case("instance_norm", "skip", activation="gelu", dtype=mixed),
+        case("instance_norm", activation="leaky_relu"),
         case("batch_norm", "skip", activation="relu"),
     ]
     return cases + [

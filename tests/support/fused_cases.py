@@ -3,6 +3,7 @@
 import itertools
 
 from support.cases import (
+    ACTIVATIONS,
     DTYPES,
     LAYOUTS,
     QUANTIZED_DTYPES,
@@ -68,6 +69,10 @@ BROADCAST_CASES = [
             ("layer_norm", (1, 2, 3), (0, 1)),
             ("layer_norm", (2, 3), (1,)),
             ("rms_norm", (0, 2), (1, 2)),
+            ("rms_norm", -1, (1, 3)),  # per head, with the heads before the tokens
+            ("layer_norm", -1, (1, 2)),
+            ("layer_norm", 1, (0, 2, 3)),  # one for each column
+            ("rms_norm", (1, 2, 3), (0,)),  # weight normalization
         ]
     ),
     *(
@@ -113,6 +118,27 @@ BROADCAST_CASES = [
 ]
 
 STAGE_CASES = [
+    *(
+        _case(operator, shape, dtype, axis=axis, activation=activation)
+        for activation in ACTIVATIONS[1:]
+        for operator, shape, dtype, axis in [
+            ("layer_norm", (5, 75), "float32", -1),
+            ("rms_norm", (5, 96), "bfloat16", -1),
+            ("add_rms_norm", (2, 20, 35), "float16", 1),
+            ("add_layer_norm", SMALL, "float64", (0, 2)),
+            ("layer_norm", (70, 5), "float32", -1),
+        ]
+    ),
+    *(
+        case.but(options={"activation": "leaky_relu", "negative_slope": slope})
+        for slope in (0.0, 1.0, -0.5, 30.0)
+        for case in [
+            _case("rms_norm", (5, 75)),
+            _case("quantized_layer_norm", (5, 75), dtype="int8"),
+            _case("instance_norm", SMALL, "bfloat16", "channels_last"),
+            _case("batch_norm", SMALL, **_SKIP),
+        ]
+    ),
     *(
         Case(operator, SMALL, parameters=given, extras=("bias",), options={"axis": axis})
         for operator in ("rms_norm", "add_rms_norm")
@@ -203,6 +229,27 @@ FUSED_REGIME_CASES = [
             _case("batch_norm", (16, 70, 7, 7), activation="relu", dtype="float16", **_SKIP),
         ]
     ),
+    _case("rms_norm", (1, 96, 2, 24, 25), "bfloat16", axis=1, activation="silu"),
+    _case("layer_norm", (2, 40001), activation="relu"),
+    _case("layer_norm", (3000, 9, 3), axis=1, activation="leaky_relu"),
+    _case("rms_norm", (64, 4608), activation="silu").varying(0),
+    _case("layer_norm", (2, 50000)).varying(0),
+    _case("layer_norm", (2, 300, 70), axis=1).varying(0, 2),
+    # Short statistics.
+    _case("gated_rms_norm", (300, 5, 70), axis=1),
+    _case("layer_norm", (4, 700, 6), weight_offset=1.0).varying(0, 2),
+    _case("add_layer_norm", (700, 4, 6), activation="gelu").varying(0, 2),
+    _case("rms_norm", (3000, 4), activation="relu").varying(0),
+    _case("group_norm", (300, 8, 2, 2), num_groups=2, activation="relu", **_SKIP).varying(0, 1),
+    _case("instance_norm", (70, 40, 3), "bfloat16", activation="leaky_relu", **_SKIP),
+    # Calls that are cut into pieces, and rows that run as groups.
+    _case("rms_norm", (2, 3, 500, 128)).varying(1, 3),
+    _case("add_layer_norm", (3, 70, 12, 96), activation="silu").but(
+        weight_axes=(0, 2, 3), bias_axes=(1, 3)
+    ),
+    _case("quantized_rms_norm", (2, 3, 500, 128), dtype="int8").varying(1, 3),
+    _case("layer_norm", (2, 8, 100, 101), axis=(1, 2, 3), activation="relu").varying(1),
+    _case("rms_norm", (2, 8, 100, 101), "bfloat16", "channels_last", axis=(1, 2, 3)).varying(0, 1),
     _case("batch_norm", (60, 1100), training=False, activation="gelu", **_SKIP),
 ]
 

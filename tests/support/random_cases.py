@@ -42,6 +42,9 @@ def random_case(rng, most_values):
     case = (_channel_norm if operator in CHANNEL_NORMS else _feature_norm)(case, rng, pick)
     if operator not in ("l2_normalize", "batch_norm"):
         case = case.but(options={"weight_offset": pick(0.0, 1.0)})
+    if operator not in ("l2_normalize", "gated_rms_norm"):
+        activation, slope = pick(None, *ACTIVATIONS), pick(0.01, 0.2, 2.0)
+        case = case.but(options={"activation": activation, "negative_slope": slope})
     if operator not in QUANTIZED_NORMS and rng.random() < 0.25:
         case = case.but(options={"dtype": pick(*DTYPES)})
     return case
@@ -86,7 +89,7 @@ def _feature_norm(case, rng, pick):
 def _channel_norm(case, rng, pick):
     ndim, per_group = len(case.shape), ()
     axis = rng.randrange(1, ndim)
-    options = {"channel_axis": axis - pick(0, ndim), "activation": pick(*ACTIVATIONS)}
+    options = {"channel_axis": axis - pick(0, ndim)}
     if case.operator == "group_norm":
         options["num_groups"] = pick(*_divisors(case.shape[axis]))
         per_group = pick((), ("weight",), ("weight", "bias"))
