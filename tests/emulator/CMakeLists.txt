@@ -21,6 +21,13 @@ file(GLOB kernels CONFIGURE_DEPENDS ${root}/native/cuda/*/*.cu *.cu)
 set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fno-strict-aliasing;-Wno-unknown-pragmas")
 
+# The little that the kernels' launches call.
+list(APPEND core stage_set.cpp shapes.cpp operands.cpp layout.cpp)
+list(TRANSFORM core PREPEND ${root}/native/core/)
+add_library(core STATIC ${core})
+set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(core PRIVATE ${root}/native/include)
+
 Python_add_library(_cuda MODULE
   _cuda.cpp contexts.cpp fiber.cpp grid.cpp memory.cpp nccl_double.cpp runtime.cpp streams.cpp
   ${kernels})
@@ -31,6 +38,6 @@ target_include_directories(_cuda SYSTEM PRIVATE ${TOOLKIT_HEADERS})
 # Symbols stay visible, so that the log can name a kernel.
 target_compile_options(_cuda PRIVATE -O1 -Wall -Wextra -ffp-contract=off -fno-semantic-interposition
                                      -fvisibility-inlines-hidden)
-target_link_libraries(_cuda PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(_cuda PRIVATE core ${CMAKE_DL_LIBS})
 # Where PyTorch has loaded the real runtime, calls must still reach the emulated one.
 target_link_options(_cuda PRIVATE -Wl,-Bsymbolic)
