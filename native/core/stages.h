@@ -165,10 +165,10 @@ class Pointwise {
   }
 
   PYNORM_STAGE Activation activation() const { return activation_; }
-  // For a caller that has branched on the activation already.
-  PYNORM_STAGE Pointwise with(Activation constant) const {
+  // For a caller that has branched on the activation already, and always takes some stages.
+  PYNORM_STAGE Pointwise with(Activation constant, Stages always = Stages::none) const {
     Pointwise known = *this;
-    known.activation_ = constant;
+    known.activation_ = constant, known.stages_ = stages_ | always;
     return known;
   }
 

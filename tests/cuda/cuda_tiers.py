@@ -55,11 +55,6 @@ _STREAM = {"total_dtype": "float32"}
 FUSED_TEAMS = [
     (_modulated(_case("layer_norm", (2, 70, 1152), "bfloat16")), "block", "block"),
     (_case("add_rms_norm", (5, 4096), "float16", **_STREAM), "block", "block"),
-    (_case("rms_norm", (70, 96), "bfloat16", activation="silu"), "block", "block"),
-    (_case("rms_norm", (2, 96, 72), "bfloat16", axis=1, activation="silu"), "block", "block"),
-    (_case("layer_norm", (2, 32768), activation="leaky_relu"), "cluster", "cluster"),
-    (_case("layer_norm", (2, 240000), activation="gelu").varying(0), "split", "split"),
-    (_case("layer_norm", (1, 4000, 40), axis=1, activation="relu").varying(2), "split", "split"),
     (_case("gated_rms_norm", (3, 32768), "bfloat16"), "cluster", "cluster"),
     (_case("layer_norm", (2, 32768)).varying(0, 1), "cluster", "cluster"),
     (_case("gated_rms_norm", (2, 240000), gate_first=True), "split", "split"),
@@ -78,6 +73,11 @@ FUSED_TEAMS = [
         "split",
     ),
     (_with_skip((9, 8, 40, 40), dtype="float16").but(layout="channels_last"), "split", "split"),
+    (_case("rms_norm", (70, 96), "bfloat16", activation="silu"), "block", "block"),
+    (_case("rms_norm", (2, 96, 72), "bfloat16", axis=1, activation="silu"), "cluster", "cluster"),
+    (_case("layer_norm", (2, 32768), activation="leaky_relu"), "cluster", "cluster"),
+    (_case("layer_norm", (1, 480000), activation="gelu").varying(), "split", "split"),
+    (_case("layer_norm", (1, 4000, 40), axis=1, activation="relu").varying(2), "split", "split"),
 ]
 
 # Blocks within a warp, across warps and across rounds; then a row that one block cannot hold.

@@ -9,7 +9,7 @@ from support.stage_walk import BATCH, FEATURES, GROUPS, Binding, Path, on_each, 
 SPLIT = [
     Path("split rows", FEATURES, (1, 1, 16392)),
     Path("split columns", FEATURES, (1, 1100, 8), (1,)),
-    Path("split planes", GROUPS + BATCH, (1, 2, 16392)),
+    Path("split planes", GROUPS + BATCH, (2, 2, 16392)),
 ]
 ON_CHIP = [
     Path("rows in packs", FEATURES, (2, 3, 40)),

@@ -231,7 +231,7 @@ def every_form(shape, dtype="float32", **fields):
         case("rms_norm", "bias").varying(2, 3),
         case("layer_norm", axis=1, dtype=mixed).varying(0, 1),
         case("rms_norm", axis=1, activation="silu"),
-        case("add_layer_norm", activation="leaky_relu", negative_slope=0.2).varying(1, 3),
+        case("add_layer_norm", activation="leaky_relu", negative_slope=0.2).varying(0, 3),
         case("layer_norm", activation="gelu").varying(0, 1, 2),
         case("add_rms_norm", total_dtype=mixed),
         case("add_layer_norm", axis=1, total_dtype=mixed),

@@ -16,7 +16,9 @@ constexpr Stages fused_channel_stages = plain_channel_stages | Stages::weight_of
                                         Stages::cast | Stages::uncentred_groups;
 
 template <class A>
-using ChannelActivator = Activator<A, A::fused ? fused_channel_stages : plain_channel_stages>;
+struct ChannelActivator : Activator<A, A::fused ? fused_channel_stages : plain_channel_stages> {
+  using ChannelActivator::Activator::Activator;
+};
 
 template <class Real>
 struct Affine {

@@ -69,14 +69,15 @@ class Activator {
   }
 
  private:
-  // With the activation as a constant, so that a kernel branches once for a pack.
+  // With the activation as a constant, so that a kernel branches once for a pack. An absent skip is
+  // added as zeros, or the compiler would make a copy of every activation for that case.
   template <int Number = 0, class Visit>
   __device__ __forceinline__ void each(Visit visit) const {
     constexpr auto constant = static_cast<Activation>(Number);
     if constexpr (is_within(stage_of(constant), Has)) {
       if (stages_.activation() == constant) {
 #pragma unroll
-        for (int i = 0; i < A::width; ++i) visit(stages_.with(constant), i);
+        for (int i = 0; i < A::width; ++i) visit(stages_.with(constant, Stages::skip), i);
         return;
       }
     }

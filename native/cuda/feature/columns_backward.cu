@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(largest_column_block, 2)
   const int64_t strip = team.index() >> plan.teams.side_by_side_log2;
   const auto in_set = A::fused ? strips.divide(strip) : Division<int64_t>{0, strip};
   tiles.x.await();
-  tiles.undo_activation(place, normalize, gradient, activator);
+  if (problem.has(kActivations)) tiles.undo_activation(place, normalize, gradient, activator);
   const bool is_own = place.has_own_parameters(problem);
 
   Real sums[width][2] = {};

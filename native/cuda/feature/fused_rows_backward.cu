@@ -1,6 +1,6 @@
-// Rows backward with every stage. As in rows_backward.cu, a
-// team takes row after row with the next one in flight. It reads a row from its tiles twice, since
-// registers could not hold every stage's values.
+// Rows backward with every stage. As in rows_backward.cu, a team takes row after row with the next
+// one in flight. It reads a row from its tiles twice, since registers could not hold every stage's
+// values.
 #include "cuda/runtime/operators.h"
 #include "gradient_tiles.cuh"
 #include "row_sums.cuh"
@@ -49,6 +49,12 @@ struct RowWalk {
   Divisor set_batches;  // each leaves a partial row
 };
 
+template <class Real, int Packs, int Width>
+__device__ __forceinline__ void clear(Real (&part)[Packs][Width]) {
+#pragma unroll
+  for (int i = 0; i < Packs * Width; ++i) part[i / Width][i % Width] = 0;
+}
+
 // Writes a set's gradient, and starts the next one's.
 template <class A>
 __device__ __forceinline__ void finish_set(const ParameterGradient& gradient, int64_t length,
@@ -59,9 +65,8 @@ __device__ __forceinline__ void finish_set(const ParameterGradient& gradient, in
     if (k >= place.share.packs) break;
     store_or_add(place.line(gradient, length), gradient.accumulate, place.share, k, A::width,
                  sums[k]);
-#pragma unroll
-    for (auto& sum : sums[k]) sum = 0;
   }
+  clear(sums);
 }
 
 template <class A, class Real = typename A::Real>
@@ -102,14 +107,17 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
 
     const Place place = place_of(row);
     GradientTiles<A> tiles = tiles_of(place, turn);
-    tiles.undo_activation(place, normalize, gradient, activator);
     const bool is_own = Place::has_own_parameters(problem);
-    const bool starts_set = turn == 0 || is_own || (walk.takes_sets && place.inner() == 0);
+    bool loads_weight = turn == 0 || is_own || (walk.takes_sets && place.inner() == 0);
+    if (problem.has(kActivations)) {
+      tiles.undo_activation(place, normalize, gradient, activator);
+      clear(weight), loads_weight = true;  // which has lent the activation its registers
+    }
     Real sums[2] = {};
 #pragma unroll
     for (int k = 0; k < packs; ++k) {
       if (k >= place.share.packs) break;
-      if (starts_set) {
+      if (loads_weight) {
         const auto values = place.values_of(problem, problem.weight, k, 0);
 #pragma unroll
         for (int i = 0; i < A::width; ++i) weight[k][i] = values[i] + gradient.weight_offset;

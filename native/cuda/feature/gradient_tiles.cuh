@@ -51,7 +51,7 @@ class GradientTiles {
   __device__ __forceinline__ GradientTiles(const FeatureBackward& problem, const Share& share,
                                            int rounds, char* shared)
       : x(share, rounds, shared, problem.x.dtype),
-        dy_(SharedTile<A>(share, rounds, shared, room_for_dy(problem)).holding(problem.dy.dtype)),
+        dy_(share, rounds, shared, room_for_dy(problem)),
         gate_(share, problem.gate.data ? rounds : 0, shared, problem.gate.dtype),
         dtotal_(share, rounds, shared, problem.dtotal.dtype),
         problem_(problem) {}
@@ -66,15 +66,13 @@ class GradientTiles {
     }
   }
 
-  // Takes the tile of dy back through any activation, once for all that follows.
+  // Takes the tile of dy back through the activation, once for all that follows.
   template <class Place, int S>
   __device__ __forceinline__ void undo_activation(const Place& place,
                                                   const Normalizer<Real> (&normalize)[S],
                                                   const GradientPlan<Real>& gradient,
                                                   const FeatureActivator<A>& activator) {
     if constexpr (A::fused) {
-      if (!problem_.has(kActivations)) return;
-      SharedTile<A> dz = dy_.holding(DType::float32);
       x.each([&](int round, int) {
         const auto weight = place.values_of(problem_, problem_.weight, round, 0);
         const auto bias = place.values_of(problem_, problem_.bias, round, 0);
@@ -84,11 +82,10 @@ class GradientTiles {
           const Real gain = weight[i / S] + gradient.weight_offset;
           z.values[i] = affine<Math<Real>, Real, Real>(normalize[i % S](z[i]), gain, bias[i / S]);
         }
-        auto dy = dy_[round];
+        auto dy = dy_.holding(problem_.dy.dtype)[round];
         activator.backward(dy.values, {}, [&](int i) { return z.values[i]; });
-        dz.set(round, dy);
+        dy_.set(round, dy);
       });
-      dy_ = dz;
     }
   }
 
@@ -96,7 +93,7 @@ class GradientTiles {
   template <int S, class Visit>
   __device__ __forceinline__ void each_term(int round, const Normalizer<Real> (&normalize)[S],
                                             Visit visit) const {
-    const auto xs = x[round], dy = dy_[round];
+    const auto xs = x[round], dy = dy_.holding(room_for_dy(problem_))[round];
     if constexpr (A::fused) {
       if (problem_.gate.data) {
         const auto gate = gate_[round];
@@ -121,7 +118,7 @@ class GradientTiles {
     const auto store = [&](const FeatureOperand& to, bool accumulates, Real(&values)[width]) {
       store_or_add(place.line(to), accumulates, place.share, round, count, values);
     };
-    const auto xs = x[round], dy = dy_[round];
+    const auto xs = x[round], dy = dy_.holding(room_for_dy(problem_))[round];
     Real dx[width];
     if (!A::fused || !problem_.gate.data) {
 #pragma unroll
