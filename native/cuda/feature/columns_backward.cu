@@ -33,14 +33,15 @@ __global__ void __launch_bounds__(largest_column_block, 2)
     normalize[i] = normalizer_for<Real>(statistics[i]);
     clamped |= gradient.corrector.is_clamped(statistics[i].rstd) << i;
   }
+  forget_derived(clamped);  // or each rstd would keep two registers until it is needed
   const auto weight_of = [&](int round) {
     return place.values_of(problem, problem.weight, round, 0)[0] + gradient.weight_offset;
   };
+  tiles.x.await();
+  if (problem.has(kActivations)) tiles.undo_activation(place, normalize, gradient, activator);
   // The partial sums are (set, row, strip).
   const int64_t strip = team.index() >> plan.teams.side_by_side_log2;
   const auto in_set = A::fused ? strips.divide(strip) : Division<int64_t>{0, strip};
-  tiles.x.await();
-  if (problem.has(kActivations)) tiles.undo_activation(place, normalize, gradient, activator);
   const bool is_own = place.has_own_parameters(problem);
 
   Real sums[width][2] = {};

@@ -28,21 +28,21 @@ struct RowWalk {
     turns = std::min(ceil_div(alone, std::max<int64_t>(wanted, 1)), most_rows);
     set_batches = Divisor(ceil_div(alone, turns));
     batches = sets * set_batches.value();
+    step = set_batches.value() * teams.per_block;
   }
 
   struct Rows {
-    int64_t first, step, end;
+    int64_t first, end;
   };
 
   template <class Team>
   __device__ __forceinline__ Rows rows_of(const Team& team, const Teams& teams) const {
-    if (takes_sets) return {team.index() * turns, 1, min((team.index() + 1) * turns, teams.count)};
+    if (takes_sets) return {team.index() * turns, min((team.index() + 1) * turns, teams.count)};
     const auto [set, batch] = set_batches.divide(team.batch);
-    return {set * set_rows + int64_t{batch} * teams.per_block + team.span,
-            set_batches.value() * teams.per_block, (set + 1) * set_rows};
+    return {set * set_rows + int64_t{batch} * teams.per_block + team.span, (set + 1) * set_rows};
   }
 
-  int64_t sets, set_rows;
+  int64_t sets, set_rows, step = 1;
   bool takes_sets;
   int turns;
   int64_t batches;
@@ -91,13 +91,14 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
 
   RowPart<A> weight, dweight = {}, dbias = {};
   Statistic next_statistic{0, 1};
-  int64_t row = rows.first - rows.step;
+  int64_t row = rows.first - walk.step;
   // The turn before the first only asks for a row.
 #pragma unroll 1
-  for (int turn = -1; turn < walk.turns; ++turn, row += rows.step) {
+  for (int turn = -1; turn < walk.turns; ++turn, row += walk.step) {
     const Normalizer<Real> normalize[] = {normalizer_for<Real>(next_statistic)};
-    const bool is_clamped = gradient.corrector.is_clamped(next_statistic.rstd);
-    const Place next = place_of(row + rows.step);
+    uint32_t is_clamped = gradient.corrector.is_clamped(next_statistic.rstd);
+    forget_derived(is_clamped);  // or rstd would keep two registers until it is needed
+    const Place next = place_of(row + walk.step);
     tiles_of(next, turn + 1).request(next, step);
     if (next.owned.count)
       next_statistic = read_statistic(problem.mean, problem.rstd, next.owned.first);
