@@ -88,7 +88,7 @@ def _refusal(
     axes: tuple[int, ...],
     activation: str | None,
     gate_activation: str | None,
-    has_offset: bool,
+    has_offset: int,
     training: bool,
     inputs: tuple[tuple[str, int], ...],
 ) -> str:
@@ -122,7 +122,7 @@ def accepts(
     stages = (
         norm.activation,
         norm.gate_activation,
-        bool(norm.weight_offset != 0),
+        1 if norm.weight_offset != 0 else 0,  # a branch, which makes a symbol a constant
         bool(norm.training),
     )
     ndims = tuple([(name, each.dim()) for name, each in given.items()])

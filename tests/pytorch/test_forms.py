@@ -151,8 +151,8 @@ def test_a_second_array_alone_may_need_a_gradient_and_have_another_dtype(functio
 @pytest.mark.parametrize("activation", get_args(get_args(Activation)[0]))
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_every_activation_is_pytorchs(activation, create_graph):
-    name, _, approximation = activation.partition("_")
-    keywords = {"approximate": approximation} if approximation else {}
+    name = activation.removesuffix("_tanh")
+    keywords = {} if name == activation else {"approximate": "tanh"}
     leaves = [x := leaf(), skip := leaf()]
     with on_kernels():
         y = ours.group_norm(x, 2, skip=skip, activation=activation)

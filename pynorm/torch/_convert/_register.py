@@ -153,7 +153,7 @@ def _check(promise: Promise) -> None:
     if promise.operator == "gated_rms_norm":
         check_choice("activation", promise.activation or "silu", GATES)
     else:
-        check_activation(promise.activation)
+        check_activation(promise.activation, 0.0)
 
 
 def _with_running_statistics(recipe: Recipe, layer: "_Attributes", training: bool) -> Recipe:
