@@ -125,7 +125,10 @@ def pytorch(work: Workload, arrays: Arrays, dy: np.ndarray, compiled: bool) -> M
         dx = torch.autograd.grad(results, learned, incoming)[0]
         return results[0] if work.has_residual else results, dx
 
-    return {"fwd": lambda: forward(*plain)[0] if work.has_residual else forward(*plain), "step": step}
+    return {
+        "fwd": lambda: forward(*plain)[0] if work.has_residual else forward(*plain),
+        "step": step,
+    }
 
 
 def jax_jit(work: Workload, arrays: Arrays, dy: np.ndarray) -> Modes:

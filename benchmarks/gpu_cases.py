@@ -141,7 +141,9 @@ def make_tensors(work: Workload, device: str) -> Tensors:
             tensors["bias"] = vector(0)
     if batch_norm:
         tensors |= {"running_mean": vector(0), "running_var": vector(1)}
-    return tensors | {"dy": full()} | ({"dtotal": full(work.total_dtype)} if work.has_residual else {})
+    return (
+        tensors | {"dy": full()} | ({"dtotal": full(work.total_dtype)} if work.has_residual else {})
+    )
 
 
 def make_sets(work: Workload, device: str) -> list[Tensors]:

@@ -219,7 +219,9 @@ def test_the_cases_reach_every_kernel(emulated):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("device", [emulator.H100, emulator.AMPERE, emulator.TURING, emulator.PARTITION])
+@pytest.mark.parametrize(
+    "device", [emulator.H100, emulator.AMPERE, emulator.TURING, emulator.PARTITION]
+)
 @pytest.mark.parametrize(
     "case",
     [

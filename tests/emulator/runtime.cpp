@@ -24,8 +24,8 @@ struct Card {
 };
 
 // Most have few multiprocessors, so that small arrays already make a persistent grid loop.
-constexpr Card cards[] = {{90, 4, 232448},   {90, 4, 232448}, {90, 4, 232448},
-                          {90, 132, 232448}, {86, 4, 101376}, {75, 4, 65536}, {90, 4, 232448, 2}};
+constexpr Card cards[] = {{90, 4, 232448}, {90, 4, 232448}, {90, 4, 232448},   {90, 132, 232448},
+                          {86, 4, 101376}, {75, 4, 65536},  {90, 4, 232448, 2}};
 constexpr size_t default_shared_bytes = 48 * 1024, max_parameter_bytes = 4096;
 
 std::mutex mutex;
@@ -50,7 +50,8 @@ uint64_t launch_bound(const void* kernel) {
 #endif
   const char* code = static_cast<const char*>(kernel);
   const auto take = [&](std::string_view instruction) {
-    return std::string_view(code, instruction.size()) == instruction && (code += instruction.size());
+    return std::string_view(code, instruction.size()) == instruction &&
+           (code += instruction.size());
   };
   take(landing_pad);
   uint64_t warps = 0;

@@ -1,4 +1,4 @@
-"""An activation after each norm: functions and layers, on the kernels and in PyTorch's operations."""
+"""An activation after each norm, in functions and layers, on the kernels and off them."""
 
 import copy
 import pickle

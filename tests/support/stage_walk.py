@@ -170,7 +170,9 @@ class Walk:
         return results | self.caller.backward(self.op, options, stages, dy, **inputs)
 
     def expect_refusal(self, stages):
-        with pytest.raises(ValueError, match=r"was given, but|cannot go with|last one alone|samples"):
+        with pytest.raises(
+            ValueError, match=r"was given, but|cannot go with|last one alone|samples"
+        ):
             self.run(stages, self.options(stages))
             pytest.fail(f"{self.op} ignored one of {sorted(stages)}")
 

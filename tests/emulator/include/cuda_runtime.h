@@ -21,7 +21,8 @@
 #define __device__
 #define __forceinline__ inline
 // The bound is kept in the kernel's code, as a leading no-op for each warp. See runtime.cpp.
-#define __launch_bounds__(...) __attribute__((patchable_function_entry(emulator::warps(__VA_ARGS__))))
+#define __launch_bounds__(...) \
+  __attribute__((patchable_function_entry(emulator::warps(__VA_ARGS__))))
 #define __grid_constant__
 
 extern __thread uint3 threadIdx, blockIdx, blockDim, gridDim;
