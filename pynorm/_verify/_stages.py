@@ -50,7 +50,7 @@ _Pointwise = Callable[[Array], Array]
 
 
 def activation_and_slope(name: str | None, negative_slope: float) -> tuple[_Pointwise, _Pointwise]:
-    return {
+    table: dict[str | None, tuple[_Pointwise, _Pointwise]] = {
         None: (lambda z: z, np.ones_like),
         "relu": (lambda z: np.maximum(z, 0), lambda z: ~(z <= 0)),
         "leaky_relu": (
@@ -61,7 +61,8 @@ def activation_and_slope(name: str | None, negative_slope: float) -> tuple[_Poin
         "silu": (lambda z: z * sigmoid(z), lambda z: sigmoid(z) * (1 + z * sigmoid(-z))),
         "gelu": (lambda z: z * _normal_cdf(z), lambda z: _normal_cdf(z) + z * _normal_density(z)),
         "gelu_tanh": (lambda z: z * _tanh_cdf(z), lambda z: _tanh_cdf(z) + z * _tanh_density(z)),
-    }[name]
+    }
+    return table[name]
 
 
 def scales_of(y: Array, dtype: str, block: int | None) -> Array:

@@ -131,10 +131,8 @@ def _forward(*arguments: Any) -> Any:
     batch = None
     if reports_batch:  # they are what running statistics become with a momentum of 1
         batch = x.new_full([2, x.shape[1]], _UNTOUCHED, dtype=torch.float64)
-        norm, operands["running_mean"], operands["running_var"] = (
-            norm._replace(momentum=1.0),
-            *batch,
-        )
+        norm = norm._replace(momentum=1.0)
+        operands["running_mean"], operands["running_var"] = batch
     y, *total, stats = _kernel.forward(norm, x, weight, bias, operands)
     return y, total[0] if total else None, stats, batch
 
