@@ -17,7 +17,7 @@ class FeatureLayout {
     AxisSet sets = 0;
     if (std::max(a.weight.ndim, a.bias.ndim) > static_cast<int>(norm.axes.size())) {
       const AxisSet varying = varying_axes(x_, axes_, a.weight) | varying_axes(x_, axes_, a.bias);
-      per_statistic_ = !(varying & axes_) && (long_axes(x_) & axes_);
+      per_statistic_ = !a.gate && !(varying & axes_) && (long_axes(x_) & axes_);
       if (!per_statistic_) sets = varying & ~axes_;
     }
     const Order order = staging.order_for(output);

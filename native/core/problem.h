@@ -50,7 +50,7 @@ struct FeatureOperand {
 // With Stages::parameter_sets each outer has parameters, and both gradients, of its own. A weight
 // per sample makes outer the samples. One per head makes it the heads, which may lie within inner
 // in memory. One per token leaves inner = 1, and is as large as x. With
-// Stages::parameters_per_statistic they are dense (outer, inner) instead, as rstd is.
+// Stages::parameters_per_statistic, never beside a gate, they are dense (outer, inner), as rstd is.
 struct FeatureProblem : Problem {
   FeatureShape shape;
   Scaling scaling;

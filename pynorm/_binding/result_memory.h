@@ -23,8 +23,10 @@ class ResultMemory {
   size_t spare_bytes() const { return spare_bytes_; }
 
  private:
-  // A block starts with this, which leaves its data on a cache line.
-  struct alignas(64) Block {
+  // A block starts with this, which leaves its data at the start of a page. Were it a few lines
+  // further into its page than an input is, the processor would take loads for earlier stores and
+  // stall, which can triple a call's time.
+  struct alignas(4096) Block {
     size_t capacity;
   };
   static constexpr int kMostSpares = 8;

@@ -28,7 +28,9 @@ class FeatureTiling {
       : per_statistic(problem.has(Stages::parameters_per_statistic)),
         problem_(problem),
         shape_(problem.shape) {
-    const Form form = problem.scaling.centred ? Form::centred : Form::uncentred;
+    const Form form = per_statistic             ? Form::channel
+                      : problem.scaling.centred ? Form::centred
+                                                : Form::uncentred;
     require_stages(problem.pipeline.stages, kFeatureDriverStages | fused_stages(form),
                    "the CPU's kernels");
     const int64_t size = size_of(dtype), statistic_bytes = shape_.reduced * size;

@@ -119,9 +119,8 @@ struct Coefficients {
       }
       if constexpr (form == Form::channel) weight = get(tile.channel_weight);
       if constexpr (wanted & kStandard) standard.set(i, rstd, -rest * rstd);
-      // Backward, only an activation or a gate needs it.
-      if (wanted == kFolded ||
-          (wanted & kFolded && has_any(tile.pipeline.stages, kActivations | kGates))) {
+      // Backward, only an activation needs it.
+      if (wanted == kFolded || (wanted & kFolded && has_any(tile.pipeline.stages, kActivations))) {
         const Doubles slope = rstd * weight;
         wide |= folded.set(i, slope, get(tile.channel_bias) - rest * slope);
       }

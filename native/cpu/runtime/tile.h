@@ -44,7 +44,7 @@ constexpr Stages plain_stages(Form form) {
   return form == Form::channel ? stage_of(Activation::relu) | Stages::frozen : Stages::add;
 }
 constexpr Stages fused_stages(Form form) {
-  return Stages::add | Stages::copy_dx | kActivations | only_if(form != Form::centred, kGates) |
+  return Stages::add | Stages::copy_dx | kActivations | only_if(form == Form::uncentred, kGates) |
          only_if(form == Form::channel, Stages::skip | Stages::frozen);
 }
 
