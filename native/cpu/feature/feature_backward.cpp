@@ -25,6 +25,12 @@ bool sums_with_dx(const FeatureBackward& p) {
   return wants_parameters(p) && wants_inputs(p) && p.shape.rows && p.shape.reduced >= 64;
 }
 
+// Whether an activation's slope is better kept from the first pass than found again in the next.
+bool would_keep_dz(const FeatureBackward& p) {
+  return p.shape.rows && p.shape.reduced <= kMaxSegment && wants_inputs(p) &&
+         cost_of(p.pipeline.stages & kActivations) > 1;
+}
+
 // A slot holds a unit's gain, then its two sums for each segment; the first become mean_g and
 // mean_gx.
 //
@@ -46,7 +52,8 @@ class Job : public OptionalSteps {
         partials_(by_segment_ ? schedule.threads : wants_parameters(p_) * work.blocks,
                   by_segment_ ? applied_.length : p_.shape.reduced, sums_dbias(p_), workspace),
         columns_(p_.shape, schedule.threads, workspace),
-        caching_((p_.gate.data ? 5 : 3) * tiling.bytes, 2 * tiling.unit_bytes, schedule.by_unit) {
+        caching_((p_.gate.data ? 5 : 3) * tiling.bytes, 2 * tiling.unit_bytes, schedule.by_unit),
+        keeps_dz_(would_keep_dz(p_) && schedule.by_unit) {
     if (sums_with_dx(p_) && p_.x.dtype != DType::float64) {
       recent_by_thread_ = schedule.by_unit || by_segment_;
       recent_stride_ = ceil_div(by_segment_ ? applied_.length : p_.shape.reduced, 16) * 16;
@@ -129,6 +136,10 @@ class Job : public OptionalSteps {
     tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
     tile.bias = bias_.segment(unit.outer.begin, segment, task.thread);
     if (tiling_.per_statistic) tiling_.use_parameters(task.slot + slot_size, tile);
+    if (keeps_dz_) {
+      tile.kept_dz = Operand{reinterpret_cast<char*>(task.memory->kept_dz + segment.begin),
+                             DType::float32, 0, p_.shape.reduced * size_of(DType::float32)};
+    }
     return tile;
   }
 
@@ -202,6 +213,7 @@ class Job : public OptionalSteps {
   GradientPartials partials_;
   NarrowColumns columns_;
   Caching caching_;
+  bool keeps_dz_;
   // Float32 sums of the latest rows. A thread that takes a block from end to end reuses its own.
   float* recent_ = nullptr;
   int64_t recent_stride_ = 0;
@@ -211,7 +223,10 @@ class Job : public OptionalSteps {
 }  // namespace
 
 void solve(const FeatureBackward& problem, Workspace& workspace) {
-  const FeatureTiling tiling(problem, problem.x.dtype, kUnitsForAnyTeam);
+  static_assert(kMaxSegment <= kMostKept);
+  const int64_t most_rows =
+      would_keep_dz(problem) ? kMostKept / problem.shape.reduced : kMaxStatistics;
+  const FeatureTiling tiling(problem, problem.x.dtype, kUnitsForAnyTeam, most_rows);
   Work work{tiling.units, tiling.units, tiling.effort};
   if (wants_parameters(problem)) {
     const int64_t sets = set_count(problem);

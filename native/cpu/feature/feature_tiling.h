@@ -24,21 +24,20 @@ class FeatureTiling {
   };
 
   // `dtype` is that of what is normalized.
-  FeatureTiling(const FeatureProblem& problem, DType dtype, int64_t least_units)
+  FeatureTiling(const FeatureProblem& problem, DType dtype, int64_t least_units,
+                int64_t most_rows = kMaxStatistics)
       : per_statistic(problem.has(Stages::parameters_per_statistic)),
         problem_(problem),
         shape_(problem.shape) {
-    const Form form = per_statistic             ? Form::channel
-                      : problem.scaling.centred ? Form::centred
-                                                : Form::uncentred;
-    require_stages(problem.pipeline.stages, kFeatureDriverStages | fused_stages(form),
+    require_stages(problem.pipeline.stages,
+                   kFeatureDriverStages | fused_stages(per_statistic ? Form::channel : form()),
                    "the CPU's kernels");
     const int64_t size = size_of(dtype), statistic_bytes = shape_.reduced * size;
     bytes = shape_.outer * shape_.inner * statistic_bytes;
     if (shape_.rows) {  // large enough to repay a kernel call, small enough to prefetch
       const int64_t rows = std::max(bytes_per_unit(bytes, least_units) / statistic_bytes,
                                     std::clamp<int64_t>(256 * kKiB / statistic_bytes, 1, 4));
-      inners = Split::to_share(shape_.inner, std::min(rows, kMaxStatistics), 16);
+      inners = Split::to_share(shape_.inner, std::min({rows, most_rows, kMaxStatistics}), 16);
       segments = Split::into(shape_.reduced, kMaxSegment, 64);
     } else if (NarrowColumns::suits(shape_)) {
       inners = Split::into(shape_.inner, shape_.inner);
@@ -85,7 +84,7 @@ class FeatureTiling {
     tile.depth = unit.outer.count;
     tile.rows = shape_.rows ? unit.inner.count : segment.count;
     tile.width = shape_.rows ? segment.count : unit.inner.count;
-    tile.form = problem_.scaling.centred || has_bias ? Form::centred : Form::uncentred;
+    tile.form = has_bias ? Form::centred : form();
     tile.gate = operand(problem_.gate, unit, segment);
     tile.pipeline = problem_.pipeline;
     tile.pipeline.stages = without(tile.pipeline.stages, kFeatureDriverStages);
@@ -143,6 +142,11 @@ class FeatureTiling {
   int64_t units, bytes, unit_bytes, effort;
 
  private:
+  Form form() const {
+    if (problem_.has(kGates)) return Form::gated;
+    return problem_.scaling.centred ? Form::centred : Form::uncentred;
+  }
+
   const FeatureProblem& problem_;
   FeatureShape shape_;
   Split outers_;

@@ -14,14 +14,20 @@ struct Inside {
   Gate<V> gate{};
 };
 
+// The wide path finds dz again, so that no bit depends on whether it was kept.
+template <class Format, bool across, Form form>
+constexpr bool kMayKeepDz =
+    std::is_same_v<Format, Fused> && !across && (form == Form::centred || form == Form::uncentred);
+
 // A function of (column, lanes) that gives them along one row.
-template <bool prefetches, class Format, bool across, Form form>
+template <bool prefetches, bool follows_sums, class Format, bool across, Form form>
 auto read_inside(const Tile& tile, const Coefficients<Format, across, form>& c,
                  const PointwiseOf<Format, form>& stages, int64_t depth, int64_t row) {
-  return [&stages, deviation = c.template deviations<prefetches>(tile, depth, row),
+  return [&tile, &stages, deviation = c.template deviations<prefetches>(tile, depth, row),
           dy = read_row<Format, prefetches>(tile.dy, depth, row),
           gate = read_row<Format, prefetches>(tile.gate, depth, row),
           skip = read_row<Format, prefetches>(tile.skip, depth, row),
+          kept = read_row<Plain<DType::float32>, false>(tile.kept_dz, depth, row),
           affine = c.affine_of(tile, depth, row)](int64_t i, auto lanes) {
     Inside<decltype(dy(i, lanes))> in{deviation(i, lanes), dy(i, lanes)};
     if constexpr (PointwiseOf<Format, form>::kGated) {
@@ -29,6 +35,9 @@ auto read_inside(const Tile& tile, const Coefficients<Format, across, form>& c,
     }
     auto opened = [&] { return in.gate; };
     in.d = stages.prologue(in.x, opened);
+    if constexpr (follows_sums && kMayKeepDz<Format, across, form>) {
+      if (tile.kept_dz.data) return in.dz = kept(i, lanes), in;
+    }
     in.dz = stages.epilogue_adjoint(
         in.dy, [&] { return affine(in.d, i, lanes); }, [&] { return skip(i, lanes); }, opened);
     return in;
@@ -60,15 +69,19 @@ struct GradientSums {
     if (!c.template prepare<kStandard | kForStages<form>>(tile, too_wide)) return false;
     PointwiseOf<Format, form> stages(tile.pipeline);
     auto row = [&](int64_t depth, int64_t index) {
-      return [inside = read_inside<true>(tile, c, stages, depth, index),
+      return [inside = read_inside<true, false>(tile, c, stages, depth, index), &tile,
+              keep = write_row<Plain<DType::float32>>(tile.kept_dz, depth, index),
               standard = c.standard.from(statistic_of<across>(tile, depth, index)),
               weighted = times_weight<Format, across, form>(tile, index)](int64_t i, auto lanes) {
         auto in = inside(i, lanes);
+        if constexpr (kMayKeepDz<Format, across, form>) {
+          if (tile.kept_dz.data) keep(i, in.dz, lanes);
+        }
         return Terms{weighted(in.dz, i, lanes), standard(in.d, i, lanes)};
       };
     };
-    find_sums<Format, across, form != Form::uncentred>({tile.depth, tile.rows, tile.width}, row,
-                                                       tile.first, tile.second, *tile.memory);
+    find_sums<Format, across, has_mean(form)>({tile.depth, tile.rows, tile.width}, row, tile.first,
+                                              tile.second, *tile.memory);
     return for_each_statistic<Real>(tile, too_wide, [&](int64_t i, auto lanes) {
       const Doubles both =
           load<Doubles>(tile.first + i, lanes) + load<Doubles>(tile.second + i, lanes);
@@ -89,7 +102,7 @@ struct ParameterSums {
     if (!c.template prepare<kStandard>(tile, too_wide)) return false;
     PointwiseOf<Format, form> stages(tile.pipeline);
     auto row = [&](int64_t depth, int64_t index) {
-      return [inside = read_inside<false>(tile, c, stages, depth, index),
+      return [inside = read_inside<false, true>(tile, c, stages, depth, index),
               standard = c.standard.from(statistic_of<across>(tile, depth, index))](int64_t i,
                                                                                     auto lanes) {
         auto in = inside(i, lanes);
@@ -131,7 +144,7 @@ struct InputGradient {
     }
     auto rows = [&](int64_t depth, int64_t row) {
       const int64_t statistic = statistic_of<across>(tile, depth, row);
-      return [&, inside = read_inside<true>(tile, c, stages, depth, row),
+      return [&, inside = read_inside<true, true>(tile, c, stages, depth, row),
               weighted = times_weight<Format, across, form>(tile, row),
               standard = c.standard.from(statistic), factor = c.dy_factor.from(statistic),
               correction = c.correction.from(statistic), affine = c.affine_of(tile, depth, row),

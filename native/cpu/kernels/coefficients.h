@@ -96,7 +96,7 @@ enum Wanted { kStandard = 1, kFolded = 2, kGradient = 4 };
 template <class Format, bool across, Form form>
 struct Coefficients {
   using Real = typename Format::Real;
-  static constexpr bool centred = form != Form::uncentred;
+  static constexpr bool centred = has_mean(form);
 
   static Coefficients& in(KernelMemory& memory) {
     static_assert(sizeof(Coefficients) <= sizeof memory.coefficients);

@@ -31,6 +31,9 @@ bool by_form(const Tile& tile, int64_t* too_wide) {
       return by_direction<Operation, Format, Form::centred>(tile, too_wide);
     case Form::uncentred:
       return by_direction<Operation, Format, Form::uncentred>(tile, too_wide);
+    case Form::gated:  // a plain kernel gets only the passes that do not see the gate
+      return by_direction<Operation, Format, Format::kFused ? Form::gated : Form::uncentred>(
+          tile, too_wide);
     case Form::channel:
       return by_direction<Operation, Format, Form::channel>(tile, too_wide);
   }

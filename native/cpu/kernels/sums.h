@@ -74,7 +74,9 @@ void sum_along(Extent extent, const Rows& row, double* first, double* second) {
   using Real = typename Format::Real;
   constexpr int kBatch = kLanes<Real>,
                 kTogether = smaller(smaller(together, kBatch), Format::kBundle);
-  constexpr int64_t kShortRow = 28 * kLanes<Real>, kStretch = 32 * Format::kBundle * kLanes<Real>;
+  // A fused kernel's branches are paid once for a bundle along a row, but for each of short rows.
+  constexpr int64_t kShortRow = (Format::kFused ? 3 : 28) * kLanes<Real>;
+  constexpr int64_t kStretch = 32 * Format::kBundle * kLanes<Real>;
   constexpr int kStretchesInFlight = 8;
   Vec<Real> firsts[kBatch], seconds[kBatch];
 #pragma GCC unroll 16

@@ -12,6 +12,7 @@ namespace pynorm::cpu {
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMaxStatistics = 1024;  // per tile
 constexpr int64_t kMostRecentRows = 64;   // added in float32 to the gradients of parameters
+constexpr int64_t kMostKept = 16384;      // values, between the passes over a unit
 
 // The rows that a sum down columns reads side by side. Many wide ones would evict each other.
 constexpr int64_t rows_in_flight(int64_t width) { return width <= 512 ? 16 : 4; }
@@ -35,8 +36,11 @@ struct Output : Operand {
 enum class Form {
   centred,    // layer norm: weight and bias run along the reduced axis
   uncentred,  // RMS and L2: no mean and no bias
+  gated,      // likewise, with a gate. Apart, so that neither pays for the other's registers.
   channel,    // weight and bias belong to the statistic
 };
+
+constexpr bool has_mean(Form form) { return form == Form::centred || form == Form::channel; }
 
 // The stages that the kernels of each form are compiled with. ReLU costs less than the branches of
 // the fused ones would, so the plain ones have it too.
@@ -44,7 +48,8 @@ constexpr Stages plain_stages(Form form) {
   return form == Form::channel ? stage_of(Activation::relu) | Stages::frozen : Stages::add;
 }
 constexpr Stages fused_stages(Form form) {
-  return Stages::add | Stages::copy_dx | kActivations | only_if(form == Form::uncentred, kGates) |
+  if (form == Form::gated) return kGates;
+  return Stages::add | Stages::copy_dx | kActivations |
          only_if(form == Form::channel, Stages::skip | Stages::frozen);
 }
 
@@ -59,6 +64,7 @@ struct alignas(kCacheLine) KernelMemory {
   double column_sums[2][kMaxStatistics + 16];  // with room for a last vector that overlaps
   double per_lane[7][kMaxStatistics];          // statistics, repeated for a tile of folded rows
   int64_t too_wide[kMaxStatistics];
+  float kept_dz[kMostKept];
 };
 
 // depth x rows x width values, contiguous along the width. Each row has a statistic, which spans
@@ -71,13 +77,13 @@ struct TileShape {
   Form form = Form::centred;
 };
 
-constexpr int kInputCount = 6, kOutputCount = 7;
+constexpr int kInputCount = 6, kOutputCount = 8;
 
 // The arrays with a value per element, or per position along the reduced axis.
 struct TileArrays {
   std::array<Operand*, kInputCount> inputs() { return {&x, &residual, &gate, &skip, &dy, &dtotal}; }
   std::array<Output*, kOutputCount> outputs() {
-    return {&total, &kept_total, &y, &dx, &dx_copy, &dgate, &dskip};
+    return {&total, &kept_total, &y, &dx, &dx_copy, &dgate, &dskip, &kept_dz};
   }
 
   // Calls visit(operand) for each of those that is given.
@@ -98,6 +104,8 @@ struct TileArrays {
   Operand x, residual, gate, skip, dy, dtotal;
   Output total, y, dx, dx_copy, dgate, dskip;
   Output kept_total;  // the thread's own copy of a total that is written past the cache
+  // Rows of a feature norm: dy behind a costly activation. kGradientSums leaves it for the others.
+  Output kept_dz;
   // Feature norms: in the dtype that x is computed in, one per column or, across, per row.
   Vector weight, bias;
 };
