@@ -45,7 +45,7 @@ class Handler:
     def call(self, op, options, stages, inputs, results):
         """`results` has a shape and a dtype for each."""
         norm = _core.norm(op, quantizes="quantize" in stages, **options)
-        call = Call(_core.xla_options(norm, inputs["x"].ndim), (*results,), "dy" in inputs)
+        call = Call(_core.xla_options(norm, len(inputs["x"].shape)), (*results,), "dy" in inputs)
         arrays = {name: self.upload(np.zeros(*kind)) for name, kind in results.items()}
         try:
             if "exchange" in stages:

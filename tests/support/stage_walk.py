@@ -167,7 +167,7 @@ class Walk:
             inputs["dtotal"] = inputs.pop("residual")
         inputs |= {"mean": results["mean"], "rstd": results["rstd"]}
         dy = self.array("dy", self.path.shape)[1]
-        return results | self.caller.backward(self.op, options, stages, dy, **inputs)
+        return results | self.caller.backward(self.op, options, stages, dy=dy, **inputs)
 
     def expect_refusal(self, stages):
         with pytest.raises(
