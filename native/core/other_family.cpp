@@ -67,6 +67,8 @@ bool run_rows_as_groups(const Norm& norm, const Arrays& given, Stages stages,
               positions = order.among(reduced & ~varying);
   const int64_t row_bytes = element_count(x, order.among(reduced)) * kMostBytesPerRepeat;
   if (channels.size == 0 || positions.size == 0 || row_bytes <= scratch_budget(x)) return false;
+  // With the samples anywhere but outermost, x would be copied, which costs more than it saves.
+  if (order.slice(0, samples.size).among(reduced).size != 0) return false;
 
   const auto arrays = std::make_unique<Arrays>(given);
   const Operands operands(given);

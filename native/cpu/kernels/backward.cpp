@@ -23,7 +23,7 @@ constexpr bool kMayKeepDz =
 template <bool prefetches, bool follows_sums, class Format, bool across, Form form>
 auto read_inside(const Tile& tile, const Coefficients<Format, across, form>& c,
                  const PointwiseOf<Format, form>& stages, int64_t depth, int64_t row) {
-  return [&tile, &stages, deviation = c.template deviations<prefetches>(tile, depth, row),
+  return [&, deviation = c.template deviations<prefetches>(tile, depth, row),
           dy = read_row<Format, prefetches>(tile.dy, depth, row),
           gate = read_row<Format, prefetches>(tile.gate, depth, row),
           skip = read_row<Format, prefetches>(tile.skip, depth, row),
@@ -69,7 +69,7 @@ struct GradientSums {
     if (!c.template prepare<kStandard | kForStages<form>>(tile, too_wide)) return false;
     PointwiseOf<Format, form> stages(tile.pipeline);
     auto row = [&](int64_t depth, int64_t index) {
-      return [inside = read_inside<true, false>(tile, c, stages, depth, index), &tile,
+      return [&, inside = read_inside<true, false>(tile, c, stages, depth, index),
               keep = write_row<Plain<DType::float32>>(tile.kept_dz, depth, index),
               standard = c.standard.from(statistic_of<across>(tile, depth, index)),
               weighted = times_weight<Format, across, form>(tile, index)](int64_t i, auto lanes) {
