@@ -7,7 +7,7 @@ import pytest
 from call_frames import Runtime
 from jax_cases import FORMS, Problem, verify_ranks_of_a_vmap
 from support.cases import Case
-from support.stage_walk import BATCH, FEATURES, GROUPS, Path, on_each, walk
+from support.stage_walk import BATCH, FEATURES, GROUPS, LEARNED, Path, on_each, walk
 
 import pynorm.jax
 from pynorm import _core
@@ -72,7 +72,7 @@ class Handler:
 
     def backward(self, op, options, stages, **inputs):
         inputs = {name: array for name, array in inputs.items() if array is not None}
-        learned = inputs.keys() & {"x", "weight", "bias", "skip", "gate"}
+        learned = inputs.keys() & LEARNED
         results = {f"d{name}": (inputs[name].shape, "float32") for name in learned}
         results |= {"dx_copy": (inputs["x"].shape,)} if "dx_copy" in stages else {}
         return self.call(op, options, stages, inputs, results)

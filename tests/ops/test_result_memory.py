@@ -42,7 +42,7 @@ def test_memory_is_not_reused_while_anything_refers_to_it(hold):
 
 def test_a_large_result_is_an_ordinary_array():
     y = pynorm.rms_norm(X)
-    assert y.ctypes.data % 64 == 0
+    assert y.ctypes.data % 4096 == 0
     assert y.flags.owndata and y.base is None
     y.flags.writeable = False
     y.flags.writeable = True

@@ -231,6 +231,13 @@ FUSED_REGIME_CASES = [
     ),
     _case("rms_norm", (1, 96, 2, 24, 25), "bfloat16", axis=1, activation="silu"),
     _case("layer_norm", (2, 40001), activation="relu"),
+    # The first pass keeps the slope if one thread takes a whole unit, and not otherwise.
+    *(
+        _case(operator, shape, activation="silu").but(values=values, parameter_dtype="float64")
+        for operator, shape in [("rms_norm", (700, 96)), ("layer_norm", (5, 8001))]
+        for values in (1e3, "some_huge")
+    ),
+    _case("add_rms_norm", (2000, 20), "bfloat16", activation="gelu"),
     _case("layer_norm", (3000, 9, 3), axis=1, activation="leaky_relu"),
     _case("rms_norm", (64, 4608), activation="silu").varying(0),
     _case("layer_norm", (2, 50000)).varying(0),

@@ -40,6 +40,7 @@ _TAKEN = {
     "batch": ["weight weight_offset per_statistic cast bias activation skip exchange frozen"],
 }
 OPERATORS = tuple(_TAKEN)
+LEARNED = {"x", "weight", "bias", "skip", "gate"}
 FEATURES, GROUPS, BATCH = ("layer", "rms", "l2"), ("group", "instance"), ("batch",)
 
 
@@ -182,7 +183,7 @@ class Walk:
         results = {n: self.caller.download(a) for n, a in results.items() if a is not None}
         arrays = {name: self.array(name, shape)[0] for name, shape in self.shapes(stages).items()}
         if "quantize" not in stages:
-            assert {f"d{name}" for name in arrays if "r" not in name[0]} <= results.keys()
+            assert {f"d{name}" for name in arrays.keys() & LEARNED} <= results.keys()
         if "dx_copy" in stages:
             np.testing.assert_allclose(results.pop("dx_copy"), results["dx"], rtol=2**-23)
         prefix = "quantized_" if "quantize" in stages else "gated_" if "gate" in arrays else ""
