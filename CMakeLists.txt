@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(pynorm VERSION 0.1.0 LANGUAGES CXX)
+project(pynorm VERSION 0.2.0 LANGUAGES CXX)
 
 option(PYNORM_PYTHON "Build the Python modules" OFF)
 option(PYNORM_OPENMP "Use OpenMP where the compiler has it" ON)

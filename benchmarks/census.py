@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import pynorm.torch
-from pynorm.torch import _kernel
+from pynorm.torch._routes import _kernel
 
 TARGET = 0.95
 FUNCTIONS = {f"{kind}_norm" for kind in ("layer", "rms", "group", "instance", "batch")}
@@ -114,7 +114,7 @@ def count(
         before = step(theirs, inputs, autocast)
 
     pynorm_forward = _kernel.forward
-    with torch.autocast("cpu", enabled=autocast):  # and so no probe is left to call the kernels
+    with torch.autocast("cpu", enabled=autocast):
         reasons = {each.name: each.reason for each in pynorm.torch.explain(ours, **inputs)}
 
     def counted(*arguments: Any) -> Any:

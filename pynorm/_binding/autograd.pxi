@@ -1,4 +1,4 @@
-# pynorm.torch's way in. `options` is its Norm; see torch/_kernel.py for the rest.
+# pynorm.torch's way in. `options` is its Norm; see torch/_routes/_kernel.py for the rest.
 
 
 cpdef Norm autograd_norm(options):

@@ -13,21 +13,21 @@ if _torch.__version__ < "2.11.0.dev0":  # a TorchVersion, which compares as vers
     raise ImportError(f"pynorm.torch needs PyTorch 2.11 or later, found {_torch.__version__}")
 
 from pynorm.torch import functional
-from pynorm.torch._convert import convert, explain, register, revert
-from pynorm.torch._fuse import Backend, Fusion
-from pynorm.torch._modules import (
+from pynorm.torch._backend import Backend, Fusion
+from pynorm.torch._convert._conversion import convert, revert
+from pynorm.torch._convert._explain import explain
+from pynorm.torch._convert._register import register
+from pynorm.torch._modules._channel_layers import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
-    GatedRMSNorm,
     GroupNorm,
     InstanceNorm1d,
     InstanceNorm2d,
     InstanceNorm3d,
-    LayerNorm,
-    RMSNorm,
 )
-from pynorm.torch._sync_batch_norm import SyncBatchNorm
+from pynorm.torch._modules._feature_layers import GatedRMSNorm, LayerNorm, RMSNorm
+from pynorm.torch._modules._sync_batch_norm import SyncBatchNorm
 
 __all__ = [
     "Backend",

@@ -1,5 +1,6 @@
 """Process groups by name, which is how a compiled graph can refer to one."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from torch import Tensor
 from pynorm import _core
 from pynorm.distributed import TorchCommunicator
 from pynorm.distributed._communicator import Link
+from pynorm.torch import _private
 from pynorm.torch._tensors import has_cuda_kernels
+
+_groups: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
 def name_if_shared(group: Any) -> str | None:
@@ -17,11 +21,13 @@ def name_if_shared(group: Any) -> str | None:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     group = dist.group.WORLD if group is None else group
+    if not torch.compiler.is_dynamo_compiling():
+        _groups[group.group_name] = group
     return group.group_name if dist.get_world_size(group) > 1 else None
 
 
-def _group(name: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined]
+def _group(name: str) -> Any:
+    return _private.process_group(name) or _groups[name]
 
 
 def link_to(name: str, backward: bool, key: str = "") -> tuple[Link, int]:
@@ -44,12 +50,15 @@ def _gathered_shape(message: Tensor, name: str, backward: bool, key: str = "") -
     return message.new_empty(dist.get_world_size(_group(name)), len(message))
 
 
-def as_sum_over_ranks(share: Tensor, total: Tensor, name: str) -> Tensor:
+def as_sum_over_ranks(share: Tensor, total: Tensor, name: str | None) -> Tensor:
     """`total`, which is known to be the sum of every rank's `share`, with that sum's derivatives.
 
     So the ranks meet only if one is taken, and a graph that just one of them records does no harm.
+    Without a name there is one rank.
     """
-    return _KnownSum.apply(share, total.detach(), name)
+    with torch.no_grad():
+        rest = total - share if name is None else total.clone()
+    return share + rest if name is None else _KnownSum.apply(share, rest, name)
 
 
 class _KnownSum(torch.autograd.Function):

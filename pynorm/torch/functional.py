@@ -1,7 +1,7 @@
 """The norms of `torch.nn.functional` on pynorm's kernels, and their fused forms."""
 
-from pynorm.torch._channel_norms import batch_norm, group_norm, instance_norm
-from pynorm.torch._feature_norms import (
+from pynorm.torch._functional._channel_norms import batch_norm, group_norm, instance_norm
+from pynorm.torch._functional._feature_norms import (
     add_layer_norm,
     add_rms_norm,
     gated_rms_norm,
@@ -9,7 +9,7 @@ from pynorm.torch._feature_norms import (
     normalize,
     rms_norm,
 )
-from pynorm.torch._quantized_norms import quantized_layer_norm, quantized_rms_norm
+from pynorm.torch._functional._quantized_norms import quantized_layer_norm, quantized_rms_norm
 
 __all__ = [
     "add_layer_norm",

@@ -12,6 +12,6 @@ def seeded():
 
 
 @pytest.fixture
-def never_steps_aside(monkeypatch):
-    """Compiled calls give our operator, even those that would be left to the compiler."""
-    monkeypatch.setattr("pynorm.torch._dispatch.stays_in_graph", lambda *_: True)
+def always_on_kernels(monkeypatch):
+    """Compiled calls give the kernels' operator, even those that would be traced."""
+    monkeypatch.setattr("pynorm.torch._routes._cost.why_traced", lambda *_: None)

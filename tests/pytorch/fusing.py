@@ -50,11 +50,14 @@ def step(function, model, inputs):
         found["gradients"] = torch.autograd.grad(
             differentiable, leaves, weights, materialize_grads=True
         )
-    return found | {"buffers": dict(model.named_buffers())}
+    return found | {"state": model.state_dict()}
 
 
 def assert_same(found, exact, tolerance):
     """To a share of each tensor's largest value."""
+    assert [y.requires_grad for y in found["outputs"]] == [
+        y.requires_grad for y in exact["outputs"]
+    ]
     assert_close(found["outputs"], exact["outputs"], rtol=0, atol=torch.inf, check_stride=True)
     flat = torch.utils._pytree.tree_leaves_with_path
     for (path, ours), (_, theirs) in zip(flat(found), flat(exact), strict=True):

@@ -150,7 +150,7 @@ def _case(name, forward, base, arguments, *rest, **options):
 
 IMAGES, RMS, LAYER = (3, 6, 4, 5), "rms_norm(eps=0.0001", "layer_norm(eps=0.0001"
 BATCH, GROUP = "batch_norm(eps=1e-05", "group_norm(num_groups=2, eps=1e-05"
-THEN = "), then its drop, then its act"
+THEN = ", activation='relu')"
 # fmt: off
 LOOK_ALIKES = dict([
     _case("Plain", None, Scaled, [6], f"{RMS})"),
@@ -161,6 +161,12 @@ LOOK_ALIKES = dict([
     _case("KeepsDtype", lambda s, x: Scaled.forward(s, x.float()).to(x.dtype), Scaled, [6],
           f"{RMS})"),
     _case("Widening", lambda s, x: Scaled.forward(s, x.float()).float(), Scaled, [6], f"{RMS})"),
+    _case("Activated", lambda s, x: F.leaky_relu(Scaled.forward(s, x), 0.2), Scaled, [6],
+          f"{RMS}, activation='leaky_relu')"),
+    _case("ComputedEps", lambda s, x: x * (_mean_square(x) + 2 * s.floor).rsqrt() * s.weight,
+          Scaled, [6], "rms_norm(eps=0.0002)"),
+    _case("PositiveWeight", lambda s, x: s.standardized(x) * s.weight.relu(), Scaled, [6],
+          f"{RMS})"),
     _case("Biased", None, Biased, [6], f"{RMS})"),
     _case("Unweighted", None, Unweighted, [6], "layer_norm(eps=1e-05)"),
     _case("AnyWidth", lambda s, x: x * (_mean_square(x) + 1e-6).rsqrt(), nn.Module, [],
@@ -172,19 +178,20 @@ LOOK_ALIKES = dict([
     _case("Unit", lambda s, x: F.normalize(x, dim=-1), nn.Module, [], "l2_normalize(eps=1e-12)"),
     _case("PerHead", None, Shaped, [2, 6], f"{LAYER})", (3, 5, 2, 6)),
     _case("HeadsBeforeTokens", None, Shaped, [2, 1, 6], f"{LAYER})", (3, 2, 5, 6)),
-    _case("FlatHeads", _flat_heads, Shaped, [2, 6], f"{LAYER}) in 2 groups", (3, 5, 12)),
+    _case("FlatHeads", _flat_heads, Shaped, [2, 6], f"{LAYER}) of a view", (3, 5, 12)),
     _case("ChannelsFirst", _channels_first, Shaped, [6, 1, 1], f"{LAYER}, axis=1)", IMAGES),
-    _case("Permuted", _permuted, nn.LayerNorm, [6], "layer_norm(eps=1e-05, axis=1)", IMAGES),
+    _case("Permuted", _permuted, nn.LayerNorm, [6], "layer_norm(eps=1e-05) of a view", IMAGES),
     _case("Normalized", _normalized, Scaled, [6], "rms_norm(eps=1.66667e-25, axis=1)",
           (2, 6, 3, 4, 5)),
     _case("GateFirst", None, Gated, [6], f"gated_{RMS}, activation='silu', gate_first=True)",
           (3, 2, 6), 2),
-    _case("Grouped", None, Gated, [12, 2], "gate_first=True) in 2 groups", (3, 2, 12), 2),
+    _case("Grouped", None, Gated, [12, 2], "gate_first=True) of a view", (3, 2, 12), 2),
     _case("GateLast", None, GatedByLayer, [6], f"gated_{RMS}, activation='sigmoid')", (4, 6), 2),
     _case("OneGroup", None, nn.GroupNorm, [1, 6], "group_norm(num_groups=1, eps=1e-05)", IMAGES),
     _case("NoAffine", None, nn.GroupNorm, [2, 6], f"{GROUP})", IMAGES, affine=False),
-    _case("Instance", None, nn.InstanceNorm2d, [6], "num_groups=6", IMAGES, affine=True),
-    _case("GroupAct", None, GroupNormAct, [6], f"{GROUP}), then its activation", IMAGES),
+    _case("Instance", None, nn.InstanceNorm2d, [6], "instance_norm(eps=1e-05)", IMAGES,
+          affine=True),
+    _case("GroupAct", None, GroupNormAct, [6], f"{GROUP}, activation='silu')", IMAGES),
     _case("GroupGelu", lambda s, x: F.gelu(nn.GroupNorm.forward(s, x)), nn.GroupNorm, [2, 6],
           f"{GROUP}, activation='gelu')", IMAGES),
     _case("GroupTanh", lambda s, x: F.gelu(nn.GroupNorm.forward(s, x), approximate="tanh"),
@@ -192,7 +199,7 @@ LOOK_ALIKES = dict([
     _case("BatchRelu", lambda s, x: nn.BatchNorm1d.forward(s, x).relu(), nn.BatchNorm1d, [6],
           f"{BATCH}, activation='relu')", (8, 6)),
     _case("BatchAct", None, BatchNormAct, [6], BATCH + THEN, IMAGES),
-    _case("BatchHardswish", None, BatchNormAct, [6, nn.Hardswish], BATCH + THEN, IMAGES),
+    _case("BatchHardswish", None, BatchNormAct, [6, nn.Hardswish], "with its sublayers", IMAGES),
     _case("Averaging", None, BatchNormAct, [6], BATCH + THEN, IMAGES, momentum=None),
     _case("Untracked", None, BatchNormAct, [6], BATCH + THEN, IMAGES, track_running_stats=False),
     _case("Frozen", None, Frozen, [6], f"{BATCH})", IMAGES),
@@ -212,22 +219,19 @@ def _in_place(self, x):
 _DIFFERS = "not those of any of pynorm's operators"
 _NEAR_MISSES = {
     "EpsOutside": (lambda s, x: x / (_mean_square(x).sqrt() + s.floor) * s.weight, _DIFFERS),
-    "EpsAsClamp": (lambda s, x: x / _mean_square(x).clamp(min=s.floor).sqrt() * s.weight, _DIFFERS),
-    "OtherEps": (lambda s, x: x * (_mean_square(x) + 2 * s.floor).rsqrt() * s.weight, _DIFFERS),
+    "EpsAsClamp": (lambda s, x: x / _mean_square(x).clamp(min=s.floor).sqrt(), "calls clamp"),
     "Unbiased": (lambda s, x: x * (x.var(-1, keepdim=True) + s.floor).rsqrt() * s.weight, _DIFFERS),
-    "PositiveWeight": (lambda s, x: s.standardized(x) * s.weight.relu(), _DIFFERS),
-    "Activated": (lambda s, x: Scaled.forward(s, x).relu(), _DIFFERS),
-    "NeedsGate": (lambda s, x, gate: Scaled.forward(s, x, gate), _DIFFERS),
+    "NeedsGate": (lambda s, x, gate: Scaled.forward(s, x, gate), "applies mul"),
     "Detached": (
         lambda s, x: x * (_mean_square(x) + s.floor).rsqrt().detach() * s.weight,
         _DIFFERS,
     ),
     "Clipped": (lambda s, x: Scaled.forward(s, x.clamp(-1e9, 1e9)), "calls clamp"),
-    "Dropped": (lambda s, x: F.dropout(Scaled.forward(s, x), 0.1, s.training), "calls dropout"),
+    "Dropped": (lambda s, x: F.dropout(Scaled.forward(s, x), 0.1), "applies dropout"),
     "Guarded": (lambda s, x: Scaled.forward(s, x) if x.sum() else x, "values of a tensor"),
     "Paired": (lambda s, x: (Scaled.forward(s, x), x), "not one tensor"),
     "Counting": (_counting, "changes its attributes"),
-    "InPlace": (_in_place, "fails on every input"),
+    "InPlace": (_in_place, _DIFFERS),
 }
 NEAR_MISSES = {
     name: (variant(f"{name}RMSNorm", forward), reason)

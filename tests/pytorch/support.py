@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -206,3 +208,15 @@ class Blocked(torch.autograd.Function):
 class PassOperators(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         return function(*arguments, **(keywords or {}))
+
+
+def compiled(function, **options):
+    """The function compiled in one piece, and the code of its graphs as they come."""
+    graphs = []
+
+    def record(graph, _):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=record, bw_compiler=record)
+    return torch.compile(function, backend=backend, fullgraph=True, **options), graphs

@@ -3,18 +3,24 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import pynorm.torch
 from pynorm.torch import functional as ours
 from pynorm.torch._norm import Norm
-from pynorm.torch._operators import backward_operator, flatten, flatten_backward, norm_operator
+from pynorm.torch._routes import _graphs, _operators
+from pynorm.torch._routes._operators import (
+    backward_operator,
+    flatten,
+    flatten_backward,
+    norm_operator,
+)
 
 from .layers import Scaled
-from .support import CALLS, randomized, value_and_gradients
+from .support import CALLS, compiled, randomized, value_and_gradients
 
 NORMS = [
     Norm("layer", 1e-5, [1]),
@@ -28,20 +34,8 @@ NORMS = [
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(never_steps_aside):
+def fresh_compiler(always_on_kernels):
     torch.compiler.reset()
-
-
-def compiled(function, **options):
-    """The function compiled in one piece, and the code of its graphs as they come."""
-    graphs = []
-
-    def record(graph, _):
-        graphs.append(graph.code)
-        return torch._functorch.aot_autograd.make_boxed_func(graph)
-
-    backend = aot_autograd(fw_compiler=record, bw_compiler=record)
-    return torch.compile(function, backend=backend, fullgraph=True, **options), graphs
 
 
 def assert_all_on_kernels(graphs):
@@ -62,10 +56,11 @@ def test_opcheck(norm):
     running = [torch.rand(6) if not norm.training else None for _ in range(2)]
     operands = {"residual": residual, "running_mean": running[0], "running_var": running[1]}
     arguments = flatten(norm, x, weight, bias, operands, norm.kind == "batch" and norm.training)
-    torch.library.opcheck(norm_operator, arguments)
+    torch.library.opcheck(_graphs.operator, arguments)
 
-    with torch.no_grad():
-        y, total, stats, _ = norm_operator(*arguments)
+    arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
+    torch.library.opcheck(norm_operator, arguments)
+    y, total, stats, _ = norm_operator(*arguments)
     saved = [None if each is None else each.detach() for each in (x, weight, bias)]
     arguments = (y, stats, *saved, {"dtotal": total}, ["dx", "dweight", "dbias"], None)
     torch.library.opcheck(backward_operator, flatten_backward(norm, *arguments))
@@ -221,3 +216,16 @@ def test_compiled_autograd_takes_the_graph_of_an_eager_forward_pass():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in theirs.parameters()])
+
+
+def test_a_cached_graph_is_not_served_to_another_version(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert _operators.VERSION.startswith(pynorm.__version__ + "+")
+    counts, hits = torch._dynamo.utils.counters["aot_autograd"], []
+    for version in "1", "1", "2":
+        monkeypatch.setattr(_operators, "VERSION", version)
+        torch.compiler.reset()
+        before = counts["autograd_cache_hit"]
+        torch.compile(lambda x: ours.rms_norm(x, [4]))(torch.ones(4))
+        hits.append(counts["autograd_cache_hit"] - before)
+    assert hits == [0, 1, 0]

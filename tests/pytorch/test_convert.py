@@ -54,6 +54,17 @@ def test_an_activation_is_applied_shown_and_not_reverted_away(name):
         made(name, pynorm.torch, activation="mish")
 
 
+@pytest.mark.parametrize(
+    "name", ["LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm1d", "BatchNorm1d"]
+)
+def test_a_forward_that_is_patched_on_pytorchs_class_is_followed(name, monkeypatch):
+    layer, x, forward = convert(made(name)), torch.randn(4, 6, 6), getattr(nn, name).forward
+    with_option = made(name, pynorm.torch, activation="relu")
+    before = layer(x)
+    monkeypatch.setattr(getattr(nn, name), "forward", lambda self, x: forward(self, x) + 1)
+    assert_close([layer(x), with_option(x)], [before + 1, before.relu()])
+
+
 def test_layers_pass_on_axis_and_offset():
     x = torch.randn(2, 6, 3)
     layer = pynorm.torch.RMSNorm(6, axis=1, weight_offset=1.0)
@@ -99,6 +110,14 @@ def test_the_unaligned_tensors_of_a_mapped_checkpoint_reach_the_kernels():
     exact = value_and_gradients(theirs, [x], [x, *theirs.parameters()])
     assert_close(found, [*exact, theirs.eval()(x)], rtol=1e-4, atol=1e-4)
     assert_close(model.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_lazy_scripted_and_empty_layers_are_left():
+    others = [nn.LazyLinear(4), nn.PReLU(0), torch.fx.symbolic_trace(nn.LayerNorm(4))]
+    if hasattr(torch.jit, "script"):  # PyTorch 2.16 has none
+        others.append(torch.jit.script(nn.Linear(4, 4)))
+    assert converted_names(convert(nn.Sequential(nn.LayerNorm(4), *others))) == ["0"]
 
 
 def test_exclude_takes_names_classes_and_modules():

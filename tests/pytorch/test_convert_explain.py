@@ -18,13 +18,13 @@ def test_without_inputs_it_gives_the_reason_for_each_layer():
     patched, claimed = nn.LayerNorm(6), nn.GroupNorm(2, 6)
     patched.forward, claimed.activation = torch.sin, nn.Tanh()
     layers = [doubled(2, 6), patched, claimed, nn.LazyBatchNorm1d(), nn.RMSNorm(6), nn.PReLU(6)]
-    reasons = ["are not those of", "replaced on", "'activation'", "no shape yet", "was excluded"]
+    reasons = ["applies mul", "replaced on", "'activation'", "no shape yet", "was excluded"]
     verdicts = explain(convert(nn.Sequential(*layers), exclude="4"))
     for verdict, layer, reason in zip(verdicts, layers[:-1], reasons, strict=True):
         assert (verdict.type, verdict.converted) == (type(layer).__name__, False)
         assert reason in verdict.reason
     assert explain(model=convert(Scaled(6))) == [
-        ("", "Scaled", True, "a probe matched it to rms_norm(eps=0.0001)")
+        ("", "Scaled", True, "its forward is rms_norm(eps=0.0001)")
     ]
 
 
@@ -50,11 +50,10 @@ def test_with_inputs_it_says_where_the_calls_went():
     ]
     assert [(v.kernel_calls, v.calls) for v in verdicts] == [(2, 2), (1, 2), (0, 1), (0, 0), (0, 1)]
     starts = [
-        "always [Scaled]: converted, its 2 calls ran on the kernels: a probe matched it",
+        "always [Scaled]: converted, its 2 calls ran on the kernels: its forward is",
         "sometimes [Scaled]: converted, 1 of its 2 calls ran on the kernels; 1 went to PyTorch: "
-        "it was called with 'gate', which the probe has not tried",
-        "never [Scaled]: left, its 1 call went to PyTorch: "
-        "for an input of 2 axes and a second one, its results or gradients are not those of",
+        "it was given more than tensors of one shape",
+        "never [Scaled]: left, its 1 call went to PyTorch: its forward applies mul",
         "unused [Scaled]: converted, it was not called",
         "left [LayerNorm]: left, its 1 call went to PyTorch: it is convertible",
     ]
@@ -72,6 +71,7 @@ def test_calls_that_the_kernels_do_not_take_have_a_reason(kind):
     assert "is a Tagged" in explain(layer, X.as_subclass(Tagged))[0].reason
     with PassOperators():
         assert "a mode" in explain(layer, X)[0].reason
+    layer(X)
     layer.eps = layer.floor = -1e-9
     assert "the kernels refuse its arguments: eps" in explain(layer, X)[0].reason
     assert "on the device 'meta'" in explain(layer.to("meta"), X.to("meta"))[0].reason
@@ -96,3 +96,18 @@ def test_running_the_model_leaves_no_trace_even_if_it_fails():
     assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert not any("forward" in vars(layer) for layer in model.modules())
+
+
+def test_buffers_that_are_replaced_resized_or_expanded_are_as_before():
+    def forward(self, x):
+        self.average = self.average + x.mean()
+        self.seen.resize_(3).fill_(1)
+        return x
+
+    model = variant("Observer", forward, nn.Module)()
+    buffers = {"average": torch.zeros(()), "seen": torch.zeros(1), "ids": torch.ones(1).expand(3)}
+    for name, each in buffers.items():
+        model.register_buffer(name, each)
+    before = copy.deepcopy(buffers)
+    explain(model, X)
+    assert_close(dict(model.named_buffers()), before)

@@ -1,9 +1,10 @@
-"""Which classes the probe takes, and that no call of theirs changes its meaning."""
+"""Which classes convert takes, and that no call of theirs changes its meaning."""
 
 import copy
 import itertools
 import pickle
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +15,19 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from pynorm.torch import convert, explain
+from pynorm.torch._convert import _program
 
-from .layers import IMAGES, LOOK_ALIKES, NEAR_MISSES, BatchNormAct, Biased, Gated, Scaled, variant
+from .layers import (
+    IMAGES,
+    LOOK_ALIKES,
+    NEAR_MISSES,
+    BatchNormAct,
+    Biased,
+    Frozen,
+    Gated,
+    Scaled,
+    variant,
+)
 from .support import assert_near, on_kernels, operators_run, value_and_gradients
 
 
@@ -140,7 +152,7 @@ BRANCHES = {
 
 
 @pytest.mark.parametrize("forward", BRANCHES.values(), ids=BRANCHES)
-def test_a_branch_that_the_probe_did_not_take_is_still_taken(forward):
+def test_a_branch_that_a_trace_did_not_take_is_still_taken(forward):
     layer, theirs = pair(variant("Branching", forward)(6))
     shapes = [
         (2, 5, 6),
@@ -179,14 +191,14 @@ def test_a_layer_that_waits_for_a_process_group_is_left_to_it():
         return 0 * x if self.training and dist.is_initialized() else nn.BatchNorm1d.forward(self, x)
 
     layer, x = convert(variant("OwnSyncNorm", forward, nn.BatchNorm1d)(6)), torch.randn(4, 6)
-    assert "depends on the process group" in explain(layer, x)[0].reason
+    assert "calls is_initialized" in explain(layer, x)[0].reason
     assert kernel_calls(layer.eval(), x) == 1
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_calls_that_were_not_probed_go_to_the_original_forward(grad):
+def test_calls_that_have_no_program_go_to_the_original_forward(grad):
     (layer, theirs), x = pair(Scaled(6)), torch.randn(2, 6)
-    for arguments in [(x, x), (x, 2.0), (x.view(1, 1, 1, 1, 2, 6),), (x[:, :1],)]:
+    for arguments in [(x, x), (x, 2.0), (x.view(1, 1, 1, 1, 1, 2, 6),), (x[:, :1],)]:
         with torch.set_grad_enabled(grad):
             assert_close(layer(*arguments), theirs(*arguments), rtol=0, atol=0)
     assert_close(layer(x, gate=x), theirs(x, gate=x), rtol=0, atol=0)
@@ -227,6 +239,34 @@ def test_an_attribute_that_is_zero_is_not_taken_for_a_tiny_eps(dtype):
     assert_near(found, value_and_gradients(theirs, [x]), 2e-2)
 
 
+@pytest.mark.parametrize("before", [False, True])
+def test_frozen_statistics_that_are_learned_get_their_gradient(before):
+    theirs, x = Frozen(6), torch.randn(IMAGES)
+    theirs.running_mean.requires_grad_(before)
+    layer = convert(copy.deepcopy(theirs))
+    assert (type(layer) is Frozen) == before
+    layer(x)
+    found, exact = (
+        value_and_gradients(each, [x], [each.running_mean.requires_grad_()])
+        for each in (layer, theirs)
+    )
+    assert_close(found, exact)
+
+
+def test_a_layer_is_not_converted_for_the_norm_of_its_sublayer():
+    wrapper = variant("Wrapper", lambda self, x: self.norm(x.mT).mT, nn.Module)()
+    wrapper.norm, wrapper.lazy = nn.LayerNorm(6, elementwise_affine=False), nn.LazyLinear(2)
+    assert not explain(convert(wrapper, exclude="norm"), torch.ones(2, 6, 3))[0].kernel_calls
+    assert type(wrapper).__mro__[1] is nn.Module
+
+
+def test_a_gate_of_another_layout_gives_the_originals_strides():
+    forward = lambda self, x, gate: F.silu(gate) * Scaled.forward(self, x)  # noqa: E731
+    (layer, theirs), x = pair(variant("GateLeads", forward)(6)), torch.randn(2, 3, 4, 6)
+    assert kernel_calls(layer, x, x) == 1
+    assert_close(layer(channels_last(x), x), theirs(channels_last(x), x), check_stride=True)
+
+
 def test_an_eps_of_zero_is_taken():
     assert kernel_calls(convert(Scaled(6, floor=0.0)), torch.randn(2, 6)) == 1
 
@@ -255,12 +295,11 @@ def test_eps_and_momentum_are_followed():
 def test_a_change_after_convert_takes_effect(make, name, value):
     (layer, theirs), x = pair(make()), torch.randn(3, 6, 4, 6)
     for each in layer, theirs:
+        each(x)
         setattr(each, name, value)
     assert_close([layer(x), layer.state_dict()], [theirs(x), theirs.state_dict()])
-    assert not kernel_calls(layer, x)
+    assert kernel_calls(layer, x) == (not isinstance(value, nn.Parameter))
     assert_close(pickle.loads(pickle.dumps(layer))(x), theirs(x))
-    if not isinstance(value, (nn.Parameter, nn.Conv2d)):
-        assert kernel_calls(convert(layer), x) == 1
 
 
 def test_a_built_in_activation_is_fused_unless_it_has_a_hook():
@@ -295,22 +334,19 @@ def test_a_batch_norm_refuses_and_counts_what_the_original_does():
     assert_close(layer.state_dict(), theirs.state_dict())
 
 
-def test_each_kind_of_layer_is_probed_once():
-    runs = []
-
-    def forward(self, x):
-        runs.append(self.floor)
-        return Scaled.forward(self, x)
-
-    counted = variant("Counted", forward)
-    convert(counted(6))
-    count, layers = len(runs), [counted(6) for _ in range(20)]
+def test_each_kind_of_layer_is_traced_once_for_each_sort_of_call(monkeypatch):
+    monkeypatch.setattr(_program, "variant_for", traces := mock.Mock(wraps=_program.variant_for))
+    counted = variant("Counted", None)
+    first = convert(counted(6))
+    first(torch.ones(2, 6))
+    count, layers = traces.call_count, [counted(6) for _ in range(20)]
     for number, layer in enumerate(layers):
-        layer.index, layer.unread = number, object()
-    model = copy.deepcopy(convert(nn.Sequential(*layers)))
-    model(torch.ones(2, 6))
-    model.bfloat16()(torch.ones(2, 6))
-    assert len(runs) == count
+        layer.index, layer.unread = 100 + number, object()
+    model = copy.deepcopy(nn.Sequential(*map(convert, layers)))
+    model(torch.ones(3, 6))
+    assert 0 < count == traces.call_count
+    model.bfloat16()(torch.ones(2, 6).bfloat16())
+    assert traces.call_count == count + 1
 
 
 def test_layers_of_one_class_with_other_settings_are_other_kinds():
@@ -322,7 +358,7 @@ def test_layers_of_one_class_with_other_settings_are_other_kinds():
     for layer.config.offset in 0, 1, 2:
         twin = convert(copy.copy(layer))
         assert_close(twin(x), layer(x))
-        assert (type(twin) is type(layer)) == (layer.config.offset == 2)
+        assert kernel_calls(twin, x) == 1
 
 
 @pytest.mark.parametrize(
@@ -334,7 +370,7 @@ def test_layers_of_one_class_with_other_settings_are_other_kinds():
         lambda: torch.autocast("cpu"),
     ],
 )
-def test_the_probe_works_anywhere_and_leaves_no_trace(surroundings):
+def test_tracing_works_anywhere_and_leaves_no_trace(surroundings):
     state, unseen = torch.get_rng_state(), variant("Unseen", None)
     with surroundings():
         layer = convert(unseen(6).bfloat16().eval())
@@ -343,7 +379,7 @@ def test_the_probe_works_anywhere_and_leaves_no_trace(surroundings):
     assert (layer.training, layer.weight.dtype, layer.weight.grad) == (False, torch.bfloat16, None)
 
 
-def test_probing_other_layers_changes_nothing_of_theirs():
+def test_tracing_other_layers_changes_nothing_of_theirs():
     class Registered(nn.Module):
         subclasses = ()
 

@@ -54,7 +54,7 @@ def test_a_registered_operator_is_taken_on_trust(name):
     assert type(revert(layer)) is kind
 
 
-def test_without_an_operator_the_probe_overlooks_branches_but_not_wrong_values():
+def test_without_an_operator_samples_overlook_branches_but_not_wrong_values():
     def in_parts(self, x):
         return torch.cat([Scaled.forward(self, part) for part in x.split(64)])
 

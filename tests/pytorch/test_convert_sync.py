@@ -71,7 +71,10 @@ def rank_main(rank, store):
         assert_close(layer.state_dict(), theirs.state_dict())
     if rank:
         assert_close(layer.eval()(x), theirs.eval()(x))
-    layer.act = nn.Tanh()
+    for each, batch in (theirs, x), (layer, x[rows]):  # which sets the momentum to None
+        torch.optim.swa_utils.update_bn([batch, 2 * batch + 1], each)
+    assert_close(layer.state_dict(), theirs.state_dict())
+    layer.weight = nn.Parameter(layer.weight.view(2, 3))
     with pytest.warns(UserWarning, match="this call of a BatchNormAct is not synchronized: its"):
         layer.train()(x)
     dist.destroy_process_group()

@@ -89,6 +89,20 @@ def test_a_parametrization_can_be_removed(kind, order):
     assert type(revert(layer)) is kind
 
 
+class Noisy(nn.Module):
+    def forward(self, weight):
+        return (weight + torch.rand_like(weight)).bfloat16()
+
+
+def test_a_parametrization_is_not_run_for_a_trace_nor_trusted_with_the_dtype():
+    layer, x = convert(WRAPPERS["parametrized"](Scaled(6))), X.bfloat16()
+    convert(WRAPPERS["pruned"](Scaled(6)))(x)  # whose guards this layer then meets
+    assert layer(x).dtype is torch.float32
+    parametrize.register_parametrization(layer, "weight", Noisy(), unsafe=True)
+    found, exact = (torch.manual_seed(1) and each(layer)(x) for each in (convert, revert))
+    assert_close(found, exact, rtol=0, atol=0)
+
+
 def closed_over(layer):
     forward = layer.forward
     layer.forward = lambda x: forward(x)
@@ -152,7 +166,7 @@ def test_a_look_alike_is_exported_with_its_own_signature(strict):
     assert_close(program.module()(x, gate=x), theirs(x, x))
 
 
-@pytest.mark.usefixtures("never_steps_aside")
+@pytest.mark.usefixtures("always_on_kernels")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_look_alikes_are_compiled_whole(dynamic):
     graphs = []

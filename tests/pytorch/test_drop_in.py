@@ -246,6 +246,26 @@ def test_an_empty_batch_gives_zero_gradients_and_moves_no_statistics(name, train
     assert_close(list(layer.buffers())[:2], running)
 
 
+def refusing(tensor):
+    raise RuntimeError("no room to save it")
+
+
+@pytest.mark.parametrize("name", ["batch", "instance, tracking"])
+@pytest.mark.parametrize("cause", ["inference tensor", "hook"])
+def test_a_batch_that_cannot_be_saved_moves_no_statistics(name, cause):
+    layer = twins(name)[0]
+    before = copy.deepcopy(layer.state_dict())
+    with torch.inference_mode(cause == "inference tensor"):
+        x = leaf().detach() + 5
+    hooks = torch.autograd.graph.saved_tensors_hooks(refusing, refusing)
+    with (
+        pytest.raises(RuntimeError, match="save"),
+        hooks if cause == "hook" else torch.enable_grad(),
+    ):
+        layer(x)
+    assert_close(layer.state_dict(), before)
+
+
 def test_a_batch_that_fails_is_not_counted():
     layer = twins("batch, average")[0]
     before = copy.deepcopy(layer.state_dict())

@@ -151,8 +151,9 @@ TRACERS = {
     "strict export": exported(strict=True),
     "make_fx": lambda model, x: make_fx(model)(x),
     "pre-dispatch make_fx": lambda model, x: make_fx(model, pre_dispatch=True)(x),
-    "jit.trace": torch.jit.trace,
 }
+if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none
+    TRACERS["jit.trace"] = torch.jit.trace
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")

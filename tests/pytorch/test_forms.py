@@ -258,6 +258,9 @@ REFUSED = {
         x, *running, None, _ones(4, 6, 1, 1), True
     ),
     "gate has shape \\(6,\\)": lambda x, _: ours.gated_rms_norm(x, _ones(6), [6]),
+    "weight_offset must be a number": lambda x, _: ours.rms_norm(x, [6], weight_offset=0 * x.sum()),
+    "weight_offset must be finite": lambda x, _: ours.rms_norm(x, [6], weight_offset=torch.nan),
+    "negative_slope must be a number": lambda x, _: ours.group_norm(x, 2, negative_slope=x.sum()),
     "gate must be a tensor": lambda x, _: ours.gated_rms_norm(x, None, [6]),
     "activation must be one of": lambda x, _: ours.gated_rms_norm(x, x, [6], activation="relu"),
     "skip has shape \\(1, 6, 5, 6\\)": lambda x, running: ours.batch_norm(

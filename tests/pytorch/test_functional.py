@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from pynorm.torch import functional as ours
+from pynorm.torch._routes import _formula, _kernel
 
 from .support import (
     CALLS,
@@ -93,17 +94,17 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_a_call_that_steps_aside_keeps_its_strides(form, layout, monkeypatch):
+def test_the_formula_gives_the_kernels_strides(form, layout, monkeypatch):
     def strides():
         return tree_map(torch.Tensor.stride, form(x, z))
 
     x, z = layout(torch.randn(4, 6, 5, 6)), LAYOUTS["batch last"](torch.randn(4, 6, 5, 6))
     eager = strides()
-    for module in "_route", "_dispatch":  # as under the compiler, which would take much longer
-        monkeypatch.setattr(f"pynorm.torch.{module}.is_dynamo_compiling", lambda: True)
-    with operators_run() as names:
-        assert strides() == eager
-    assert any("norm" in name for name in names if name.startswith("aten::"))
+    monkeypatch.setattr(
+        _kernel, "forward", lambda *arguments: _formula.forward(*arguments[:5])[:-1]
+    )
+    monkeypatch.setattr(_kernel, "quantize", _formula.forward)
+    assert tree_leaves(strides()) == tree_leaves(eager)
 
 
 @every_call
@@ -183,6 +184,11 @@ def test_one_result_of_an_add_form_may_go_unused(used):
     found = value_and_gradients(lambda r: ours.add_rms_norm(x, r, [6])[used], [residual])
     exact = value_and_gradients(lambda r: (F.rms_norm(x + r, [6]), x + r)[used], [residual])
     assert_close(found, exact)
+
+
+def test_a_total_of_constants_needs_no_gradient():
+    y, total = ours.add_rms_norm(*torch.randn(2, 3, 6), [6], torch.ones(6, requires_grad=True))
+    assert (y.requires_grad, total.requires_grad) == (True, False)
 
 
 @pytest.mark.parametrize("shape", [(3, 6), (6,)], ids=["fused", "broadcast"])

@@ -18,6 +18,7 @@ from pynorm.torch import Fusion
 from pynorm.torch import functional as ours
 
 from .fusing import Model, Traced, assert_same, fused, step
+from .layers import LOOK_ALIKES
 from .support import operators_run, randomized
 from .test_fuse_patterns import IMAGES, ROWS, bottleneck, llama, model_of, modulated_images, rms
 
@@ -40,15 +41,9 @@ def test_a_converted_model_gives_the_same_fusions():
     assert fused(model_of(network), batch(), batch(), convert=True) == NETWORK
 
 
-@pytest.mark.usefixtures("never_steps_aside")
-def test_calls_of_our_operator_absorb_their_neighbours_too():
-    assert fused(model_of(network), batch(), batch(), convert=True) == NETWORK
-
-
-@pytest.mark.usefixtures("never_steps_aside")
-def test_our_operator_does_not_wait_for_a_skip_past_its_running_statistics():
+def test_our_layer_waits_for_its_skip():
     model = model_of(lambda m, x: (m.batch(x) + x.cos()).relu())
-    assert fused(model, [torch.randn(IMAGES)], convert=True) == ["batch"]
+    assert fused(model, [torch.randn(IMAGES)], convert=True) == ["batch + skip + relu"]
 
 
 @pytest.mark.parametrize("convert", [False, True])
@@ -80,14 +75,14 @@ def test_sizes_may_be_read_between_the_steps():
 FUSED_CALLS = {
     "layer + residual": lambda m, x, r: ours.add_layer_norm(x, r, [4], dtype=torch.float32),
     "rms + gate": lambda m, x, r: ours.gated_rms_norm(x, r, [4], gate_first=True),
-    "group + modulation + skip + gelu_tanh": lambda m, x, r: ours.group_norm(
+    "group + skip + gelu_tanh": lambda m, x, r: ours.group_norm(
         x, 2, r[..., :1, :1], weight_offset=1, skip=r, activation="gelu_tanh"
     ),
 }
 
 
 @pytest.mark.parametrize(("expected", "function"), FUSED_CALLS.items(), ids=FUSED_CALLS)
-def test_our_fused_calls_that_step_aside_are_put_together_again(expected, function):
+def test_our_fused_calls_stay_whole(expected, function):
     inputs = torch.randn(2, *IMAGES, dtype=torch.bfloat16).unbind()
     (found,) = fused(Model(function), inputs, tolerance=3e-2)
     assert found.replace(" + cast", "") == expected
@@ -193,15 +188,43 @@ def test_the_entry_point_passes_mode_and_options_on(monkeypatch):
     assert entry.load() is torch._dynamo.lookup_backend("pynorm")
     seen = []
     monkeypatch.setattr(
-        "torch._inductor.compile", lambda graph, _, given: seen.append(given) or graph
+        "torch._inductor.compile_fx.compile_fx",
+        lambda graph, _, config_patches, **__: seen.append(config_patches) or graph,
     )
     for keywords in {"mode": "reduce-overhead"}, {"options": {"max-autotune": True}}:
         torch.compile(lambda x: x + 1, backend="pynorm", **keywords)(torch.ones(1))
     assert seen == [{"triton.cudagraphs": True}, {"max_autotune": True}]
 
 
+def test_an_option_of_the_wrong_type_is_refused_as_by_inductor():
+    function = torch.compile(lambda x: x @ x, backend="pynorm", options={"nan_asserts": "false"})
+    with pytest.raises(Exception, match="nan_asserts"):
+        function(torch.eye(2))
+
+
+def test_a_float_outside_any_norm_adds_no_graph_for_each_value():
+    backend = Traced()
+    function = torch.compile(lambda x, damping: x / (x.square() + damping).sqrt(), backend=backend)
+    for damping in range(5):
+        function(torch.randn(ROWS), damping + 0.5)
+    assert backend.code.count("def forward") == 2
+
+
+# Dynamo cannot trace PyTorch's own cumulative average.
+@pytest.mark.parametrize("name", [name for name in LOOK_ALIKES if name != "Averaging"])
+def test_it_knows_each_layer_that_convert_knows(name):
+    case = LOOK_ALIKES[name]
+    model = Model(lambda m, *inputs: m.layer(*inputs), layer=randomized(case.make()))
+    (found,) = fused(model, [torch.randn(case.shape) for _ in range(case.inputs)])
+    (verdict,) = pynorm.torch.explain(pynorm.torch.convert(model))
+    kind, *absorbed = found.split(" + ")
+    assert kind in verdict.reason or (name == "Frozen" and "frozen" in kind)
+    assert ("gate" in absorbed) == ("gated_" in verdict.reason)
+    assert ("activation=" in verdict.reason) == any("lu" in e or e == "gate" for e in absorbed)
+
+
 def test_the_named_back_end_trains_through_inductor(monkeypatch):
-    monkeypatch.setattr("pynorm.torch._fuse._pass.why_slower", lambda _: None)
+    monkeypatch.setattr("pynorm.torch._routes._cost.why_traced", lambda *_: None)
     model = model_of(network)
     twin = copy.deepcopy(model)
     torch.compiler.reset()

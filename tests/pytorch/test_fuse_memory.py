@@ -1,10 +1,12 @@
 """Values that are also used elsewhere, or changed in place, stay right."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from .fusing import Traced, fused
+from .fusing import Traced, assert_same, fused, step
 from .test_fuse_patterns import IMAGES, found_in, llama, model_of, rms
 
 LEFT = "left: one of its steps is also used elsewhere, or its input changes between them"
@@ -171,6 +173,34 @@ def a_hook_sees_the_whole_gradient_of_the_sum(m, x, r):
     return rms(total)
 
 
+@case("rms")
+def the_sum_is_written_as_one_of_a_list(m, x, r):
+    total = x + r
+    torch._foreach_add_([total], [r])
+    return rms(total)
+
+
+@case("rms + residual")
+def the_sum_needs_no_gradient(m, x, r):
+    total = x.detach() + r.detach()
+    return F.rms_norm(total, [4], m.w[:4]), total
+
+
+@case("rms")
+def an_augmented_product_of_matrices_is_not_in_place(m, x, r):
+    skip = h = x.sin()
+    h @= r[0, 0, :4]
+    return rms(h) + skip
+
+
+@case("rms")
+def a_view_that_an_idle_dropout_makes_is_no_write(m, x, r):
+    h = 2 * x[0, 0]
+    with torch.no_grad():
+        same = F.dropout1d(h, 0.5, False)
+    return rms(h) + same
+
+
 @case(LEFT)
 def the_mean_square_is_returned(m, x, r):
     mean_square = x.square().mean(-1, keepdim=True)
@@ -187,7 +217,7 @@ def the_shape_changes(m, x, r):
 @pytest.mark.parametrize(("function", "expected"), CASES.values(), ids=CASES)
 def test_other_uses(function, expected):
     inputs = torch.randn(2, *IMAGES).unbind()
-    backend = Traced(aot="afterwards" in function.__name__)
+    backend = Traced(aot=function.__name__.endswith(("afterwards", "not_in_place")))
     assert fused(model_of(function), inputs, backend=backend) == expected
 
 
@@ -211,3 +241,45 @@ def test_a_stream_that_is_written_after_its_norm():
 
     inputs = [torch.randn(3, 8, dtype=torch.bfloat16) for _ in range(2)]
     assert fused(model_of(function), inputs, tolerance=3e-2) == ["rms + cast + residual + weight"]
+
+
+def test_a_hook_on_the_sum_may_come_through_an_alias():
+    def function(m, x, r):
+        total = x + r
+        total.contiguous().register_hook(lambda gradient: 2 * gradient)
+        return rms(total) + total
+
+    # Against Dynamo's own graph, which in PyTorch 2.11 already differs from the function.
+    model, inputs, backend = model_of(function), torch.randn(2, *IMAGES).unbind(), Traced()
+    found, exact = (
+        step(torch.compile(model, backend=b), model, inputs) for b in (backend, "eager")
+    )
+    assert_same(found, exact, 2e-5)
+    assert [each.absorbed for each in backend.fusions] == [()]
+
+
+@torch.compiler.nested_compile_region
+def steered(stream):
+    return stream.add_(1).sum()
+
+
+def test_a_region_writes_also_when_it_is_used_again():
+    def function(m, x, r):
+        first, total = steered(x * 2), x + r
+        second = steered(total)
+        return rms(total), first, second
+
+    with torch.no_grad():
+        assert found_in(function, IMAGES, IMAGES) == ["rms"]
+
+
+def test_one_batch_norm_runs_frozen_and_then_in_training():
+    model = model_of(lambda m, x: (m.batch.eval()(2 * x), m.batch.train()(x).relu()))
+    twin, x, backend = (
+        copy.deepcopy(model),
+        torch.randn(IMAGES, requires_grad=True),
+        Traced(aot=True),
+    )
+    found = torch.compile(twin, backend=backend)(x)
+    torch.testing.assert_close([found, twin.state_dict()], [model(x), model.state_dict()])
+    assert backend.fusions[-1].absorbed == ("relu",)

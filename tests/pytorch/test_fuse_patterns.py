@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .fusing import Model, fused
+from .fusing import Model, Traced, fused
 from .support import randomized
 
 ROWS, IMAGES = (3, 5, 8), (3, 8, 5, 4)
@@ -67,6 +67,10 @@ def modulated(norm):
 def modulated_images(m, x, embedding):
     scale, shift = embedding[:, :, None, None].chunk(2, dim=1)
     return F.silu(m.group(x) * (1 + scale) + shift)
+
+
+def wan(m, x):
+    return F.silu(F.normalize(x, dim=1) * 8**0.5 * m.w[:, None, None] + 0.0)
 
 
 def swish(m, x):
@@ -137,6 +141,14 @@ PATTERNS = {
         [IMAGES, (3, 8, 5, 1)],
         "batch + skip + relu",
     ),
+    "leaky": (lambda m, x: F.leaky_relu(m.layer(x), 0.2), [ROWS], "layer + leaky_relu"),
+    "idle dropout": (lambda m, x: F.dropout(m.group(x), 0.0).relu(), [IMAGES], "group + relu"),
+    "Wan": (wan, [IMAGES], "rms + weight + silu"),
+    "batch norm, offset": (
+        lambda m, x: F.batch_norm(x, None, None, training=True) * (1 + m.w[:, None, None]),
+        [IMAGES],
+        "batch + weight",
+    ),
     # Neighbours that must stay outside.
     "a sum that broadcasts": (pre_norm, [ROWS, (5, 8)], "rms"),
     "a scaled sum": (lambda m, x, r: m.rms(torch.add(x, r, alpha=2)), [ROWS] * 2, "rms"),
@@ -205,6 +217,37 @@ def test_the_cast_that_autocast_hides_in_the_next_layer():
 
     inputs = [torch.randn(ROWS)]
     assert fused(model_of(function), inputs, tolerance=3e-2) == ["layer + cast", "rms + residual"]
+
+
+def test_a_move_to_another_device_stays():
+    model, backend = model_of(lambda m, x: m.layer(x).to("meta")), Traced()
+    assert torch.compile(model, backend=backend)(torch.randn(ROWS)).is_meta
+    assert backend.fusions[0].absorbed == ()
+
+
+def test_a_factor_that_is_cast_to_an_integer_is_no_norm():
+    function = lambda m, x: x * (x.square().mean(-1, True) + 1e-3).rsqrt().int()  # noqa: E731
+    assert all(each.startswith("left") for each in found_in(function, ROWS))
+
+
+@torch.library.custom_op("user::linear", mutates_args=())
+def users_linear(x: torch.Tensor) -> torch.Tensor:
+    return (x - x.to(HALF)).mul(100).to(HALF)
+
+
+def test_an_operator_is_not_known_by_its_name():
+    users_linear.register_fake(lambda x: x.to(HALF))
+    with torch.no_grad():
+        model = model_of(lambda m, x: torch.ops.user.linear(m.rms(x)))
+        assert fused(model, [torch.randn(ROWS)], tolerance=1e-2) == ["rms"]
+
+
+def test_one_channel_keeps_the_strides_by_which_a_convolution_chooses_its_layout():
+    def function(m, x):
+        return m.convolution(F.instance_norm(x.permute(0, 3, 1, 2))).view(2, -1)
+
+    model = Model(function, convolution=nn.Conv2d(1, 4, 3))
+    assert fused(model, [torch.randn(2, 8, 8, 1)], backend=Traced(aot=True)) == ["instance"]
 
 
 def test_the_later_of_two_norms_takes_their_sum():

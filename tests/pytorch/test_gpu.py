@@ -12,7 +12,7 @@ every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 @every_call
 @pytest.mark.parametrize("way", ["eager", "compiled"])
-def test_values_and_gradients_come_from_the_kernels(call, way, never_steps_aside):
+def test_values_and_gradients_come_from_the_kernels(call, way, always_on_kernels):
     torch.compiler.reset()
     arguments = call.arguments(torch.float32, device="cuda")
     function = call.ours if way == "eager" else torch.compile(call.ours, fullgraph=True)

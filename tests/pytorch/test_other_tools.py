@@ -1,5 +1,8 @@
 """Tools that know layers by their class. Where they would get ours wrong, there is an error."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -42,3 +45,37 @@ def test_a_quantized_input_says_to_revert_first(layer):
     x = torch.quantize_per_tensor(torch.randn(2, 3, 4), 0.1, 0, torch.quint8)
     with pytest.raises(TypeError, match=r"input is quantized .* pynorm.torch.revert\(model\)"):
         pynorm.torch.convert(layer).eval()(x)
+
+
+def changed_later(width):
+    layer = pynorm.torch.convert(nn.LayerNorm(width))
+    layer.activation = "relu"
+    return layer
+
+
+WITH_OPTIONS = {
+    "offset": lambda width: pynorm.torch.LayerNorm(width, weight_offset=1),
+    "RMS with a bias": lambda width: pynorm.torch.RMSNorm(width, eps=1e-5, bias=True),
+    "changed later": changed_later,
+    "copied": lambda width: copy.deepcopy(changed_later(width)),
+    "pickled": lambda width: pickle.loads(pickle.dumps(changed_later(width))),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("make", WITH_OPTIONS.values(), ids=WITH_OPTIONS)
+def test_a_transformer_in_inference_calls_a_layer_that_has_options(make):
+    block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    block.norm2 = make(16)
+    encoder, x = nn.TransformerEncoder(block, 2).eval(), torch.randn(2, 5, 16)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])  # which makes it a nested tensor
+    for mask in None, padding:
+        exact = encoder(x, src_key_padding_mask=mask)
+        with torch.no_grad():
+            assert_close(encoder(x, src_key_padding_mask=mask)[~padding], exact[~padding])
+
+
+def test_a_layer_without_options_has_no_hook():
+    layer = changed_later(4)
+    layer.activation = None
+    assert not pynorm.torch.revert(layer)._forward_pre_hooks

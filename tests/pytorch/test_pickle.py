@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import pynorm.torch
 from pynorm.torch import convert, explain, revert
 
-from .layers import Scaled
+from .layers import IMAGES, BatchNormAct, Biased, Frozen, Gated, Scaled, Unweighted
 from .support import on_kernels
 
 # torch.save(stored_model()) by the first release, with the oldest PyTorch that it supports.
@@ -64,6 +64,25 @@ def test_a_copy_is_converted_and_can_be_reverted(copied):
         nn.BatchNorm1d,
         Scaled,
     ]
+
+
+def look_alikes():
+    torch.manual_seed(0)
+    layers = BatchNormAct(6), Frozen(6), Gated(5), Biased(5), Unweighted(5)
+    return nn.Sequential(*layers, nn.BatchNorm2d(6), pynorm.torch.LayerNorm(5, weight_offset=1))
+
+
+# Each is torch.save(convert(look_alikes(), sync_batch_norm=True)) in that version.
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_stored_look_alikes_open(version):
+    model = torch.load(STORED.with_name(f"stored_look_alikes_{version}.pt"), weights_only=False)
+    theirs, x = look_alikes(), torch.randn(IMAGES)
+    theirs.load_state_dict(model.state_dict())
+    with on_kernels():
+        y = model(x)
+    assert_close([y, model.state_dict()], [theirs(x), theirs.state_dict()])
+    assert explain(model)[0].reason.endswith("synchronized")
+    assert [type(layer) for layer in revert(model)] == [type(layer) for layer in theirs]
 
 
 def test_pickles_name_only_public_paths():

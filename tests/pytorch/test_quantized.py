@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from pynorm.torch import _quantized_norms
 from pynorm.torch import functional as ours
+from pynorm.torch._norm import Norm
+from pynorm.torch._routes._operators import flatten, norm_operator
 
-from .support import PassOperators, on_kernels
+from .support import PassOperators, compiled, on_kernels
 
 LIMITS = {torch.int8: 127, torch.float8_e4m3fn: 448}
 WAYS = {"kernels": on_kernels, "pytorch": PassOperators}
@@ -81,23 +82,23 @@ def test_a_bad_argument_is_named(way, message):
 @pytest.mark.parametrize(("scale", "block"), [(None, 4), (torch.tensor([0.1]), None)])
 def test_opcheck(scale, block):
     x, residual = torch.randn(2, 5, 3, 12).transpose(1, 2)
-    options = (block, "layer", 1e-5, 0.0, "leaky_relu", 0.2, torch.int8, torch.float64)
-    torch.library.opcheck(_quantized_norms._operator, (x, None, None, residual, scale, *options))
+    norm = Norm("layer", 1e-5, [-1], activation="leaky_relu", dtype=torch.int8, quantizes=True)
+    norm = norm._replace(total_dtype=torch.float64, block=block)
+    operands = {"residual": residual, "fixed_scale": scale}
+    torch.library.opcheck(norm_operator, flatten(norm, x, None, None, operands, False))
 
 
 @pytest.mark.parametrize(("rows", "has_operator"), [(2, False), (4, True)])
-def test_compiled(rows, has_operator, monkeypatch):
-    monkeypatch.setattr("pynorm.torch._stepping_aside._LEAST_ON_A_CPU", 1024)
+@pytest.mark.parametrize("scaling", [{"block": 128}, {"scale": 0.05}], ids=["blocks", "number"])
+def test_compiled(rows, has_operator, scaling, monkeypatch):
+    monkeypatch.setattr("pynorm.torch._routes._cost._LEAST_ON_A_CPU", 256)
 
     def function(x):
-        return ours.quantized_rms_norm(x, [256], dtype=torch.int8, residual=x, block=128)
+        return ours.quantized_layer_norm(x, [256], dtype=torch.int8, residual=x, **scaling)
 
-    def backend(graph, _):
-        assert ("pynorm" in graph.code) == has_operator
-        return graph
-
-    x = torch.randn(rows, 256)
-    q, *others = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(x)
-    exact_q, *exact = function(x)
+    torch.compiler.reset()
+    x, (traced, graphs) = torch.randn(rows, 256) + 1e6, compiled(function)
+    (q, *others), (exact_q, *exact) = traced(x), function(x)
+    assert ("pynorm" in graphs[0]) == has_operator
     assert_close(q, exact_q, rtol=0, atol=0 if has_operator else 1)
     assert_close(others, exact)

@@ -133,7 +133,7 @@ def operators_in_graphs(layer, device):
     model = nn.Sequential(layer, pynorm.torch.LayerNorm(3, device=device, dtype=torch.float64))
     backend = aot_autograd(fw_compiler=record, bw_compiler=record)
     x = torch.randn(2, 3, device=device, dtype=torch.float64)
-    with mock.patch("pynorm.torch._dispatch.stays_in_graph", lambda *_: True):
+    with mock.patch("pynorm.torch._routes._cost.why_traced", lambda *_: None):
         torch.compile(model, backend=backend, fullgraph=True)(x).sum().backward()
     return found
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pynorm.torch import _kernel
 from pynorm.torch._convert._look_alikes import LookAlike, choose
-from pynorm.torch._modules import Layer
-from pynorm.torch._route import forward_route
+from pynorm.torch._modules._layer import Layer
+from pynorm.torch._routes import _kernel
+from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._tensors import DTYPES, PLAIN_TYPES, has_cuda_kernels
 
 # How many calls went elsewhere for each reason. Those under None reached the kernels.
@@ -24,14 +24,16 @@ def tally_calls(
     model: nn.Module, layers: list[nn.Module], arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> list[Tally]:
     """Leaves the buffers and the random generators as they were."""
+    from unittest.mock import patch  # which takes long to import
+
     watch, tallies = _KernelWatch(), [Tally() for _ in layers]
     with contextlib.ExitStack() as stack:
         stack.enter_context(_unchanged(model))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_replacing_forward(_kernel, watch))
+        stack.enter_context(patch.object(_kernel, "forward", watch))
         for layer, tally in zip(layers, tallies, strict=True):
-            stack.enter_context(_replacing_forward(layer, _watched(layer, watch, tally)))
+            stack.enter_context(patch.object(layer, "forward", _watched(layer, watch, tally)))
         model(*arguments, **keywords)
     return tallies
 
@@ -45,7 +47,7 @@ class _KernelWatch:
         self.refusal: str | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        if threading.get_ident() != self._thread:  # a probe's, for one
+        if threading.get_ident() != self._thread:
             return self._forward(*arguments)
         try:
             results = self._forward(*arguments)
@@ -71,29 +73,24 @@ def _watched(layer: nn.Module, watch: _KernelWatch, tally: Tally) -> Callable[..
 
 
 @contextlib.contextmanager
-def _replacing_forward(owner: object, forward: Callable[..., Any]) -> Iterator[None]:
-    own, vars(owner)["forward"] = vars(owner).get("forward"), forward
-    try:
-        yield
-    finally:
-        if own is None:
-            del vars(owner)["forward"]
-        else:
-            vars(owner)["forward"] = own
-
-
-@contextlib.contextmanager
 def _unchanged(model: nn.Module) -> Iterator[None]:
-    buffers = [each for each in model.buffers() if not (each.is_meta or nn.parameter.is_lazy(each))]
-    values = [each.detach().clone() for each in buffers]
-    devices = {each.device for each in model.parameters() if each.is_cuda}
-    with torch.random.fork_rng(devices=devices):
+    saved = [
+        (layer, name, buffer, buffer.detach().clone())
+        for layer in model.modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+        if not (buffer.is_meta or nn.parameter.is_lazy(buffer)) and buffer.layout is torch.strided
+    ]
+    with torch.random.fork_rng(devices={e.device for e in model.parameters() if e.is_cuda}):
         try:
             yield
         finally:
             with torch.inference_mode():
-                for buffer, value in zip(buffers, values, strict=True):
-                    buffer.data.copy_(value)
+                for layer, name, buffer, value in saved:
+                    setattr(layer, name, buffer)
+                    if buffer.shape != value.shape:
+                        buffer.resize_(value.shape)
+                    if not torch.equal(buffer, value):
+                        buffer.data.copy_(value)
 
 
 def _reason(layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str:
@@ -102,11 +99,8 @@ def _reason(layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, An
     inputs = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
     if inputs and (reason := _why_no_route(inputs[0], [*inputs[1:], *layer.parameters(False)])):
         return reason
-    if isinstance(layer, LookAlike) and isinstance(
-        choice := choose(layer, arguments, keywords), str
-    ):
-        return choice
-    return "its arguments are of a sort that is left to PyTorch"
+    choice = choose(layer, arguments, keywords) if isinstance(layer, LookAlike) else None
+    return choice if isinstance(choice, str) else "PyTorch is left to judge such arguments"
 
 
 def _why_no_route(x: Tensor, others: list[Tensor]) -> str | None:

@@ -46,11 +46,7 @@ def set_class(layer: nn.Module, cls: type[nn.Module]) -> None:
 
 def _kept_forwards(layer: nn.Module) -> list[str]:
     bound = types.MethodType(type(layer).forward, layer)
-    return [
-        name
-        for name, value in vars(layer).items()
-        if isinstance(value, types.MethodType) and value == bound
-    ]
+    return [key for key, each in vars(layer).items() if type(each) is type(bound) and each == bound]
 
 
 def _beneath(wrapper: type, cls: type) -> Any:

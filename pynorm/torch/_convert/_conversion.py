@@ -7,34 +7,26 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeVar
 
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
+from torch import fx, jit, nn
 
-from pynorm.torch import _modules
+from pynorm.torch import _private
 from pynorm.torch._convert._classes import can_change_forward, current_class, own_class, set_class
+from pynorm.torch._convert._guards import Mismatch
 from pynorm.torch._convert._kind import kind_of
-from pynorm.torch._convert._look_alikes import LookAlike, look_alike_class
-from pynorm.torch._convert._recipe import Recipe
-from pynorm.torch._convert._watcher import Mismatch
-from pynorm.torch._modules import BatchLayer, Layer
-from pynorm.torch._sync_batch_norm import SyncBatchNorm
+from pynorm.torch._convert._look_alikes import LookAlike, look_alike_class, restored
+from pynorm.torch._modules import _channel_layers, _feature_layers
+from pynorm.torch._modules._layer import Layer
+from pynorm.torch._modules._sync_batch_norm import SyncBatchNorm
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Excluded: TypeAlias = str | type[nn.Module] | nn.Module
 
 _OURS: dict[type[nn.Module], type[Layer]] = {
-    nn.LayerNorm: _modules.LayerNorm,
-    nn.RMSNorm: _modules.RMSNorm,
-    nn.GroupNorm: _modules.GroupNorm,
-    nn.InstanceNorm1d: _modules.InstanceNorm1d,
-    nn.InstanceNorm2d: _modules.InstanceNorm2d,
-    nn.InstanceNorm3d: _modules.InstanceNorm3d,
-    nn.BatchNorm1d: _modules.BatchNorm1d,
-    nn.BatchNorm2d: _modules.BatchNorm2d,
-    nn.BatchNorm3d: _modules.BatchNorm3d,
-    nn.SyncBatchNorm: SyncBatchNorm,
-}
+    getattr(nn, name): ours
+    for home in (_feature_layers, _channel_layers)
+    for name, ours in vars(home).items()
+    if "Norm" in name and hasattr(nn, name)
+} | {nn.SyncBatchNorm: SyncBatchNorm}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 _REPLACED = "its forward has been replaced on the instance"
 
@@ -48,8 +40,8 @@ def convert(
 ) -> _Model:
     """Puts the model's norm layers on pynorm's kernels, in place, and returns the model.
 
-    That is the layers of exactly a `torch.nn` norm class, and those of other classes that a
-    numerical probe shows to compute one of our operators. With `sync_batch_norm`, batch norms
+    That is the layers of exactly a `torch.nn` norm class, and those of other classes whose
+    forward is proved to be one of our operators. With `sync_batch_norm`, batch norms
     synchronize over `process_group`, and each that cannot gets a warning. `exclude` holds
     qualified names, classes or modules, which are left with everything inside them.
 
@@ -58,19 +50,20 @@ def convert(
     >>> type(pynorm.torch.convert(model)[1])
     <class 'pynorm.torch.LayerNorm'>
     """
+    if (stored := restored(model)) is not None:  # a pickle's call
+        return stored  # type: ignore[return-value]
     check_model(model)
     if process_group is not None and not sync_batch_norm:
         raise ValueError("process_group was given, but is used only with sync_batch_norm=True")
     excluded = _excluded_layers(model, exclude)
     # Every layer is judged before any is changed, since a registered class may raise an error.
-    verdicts = [
-        (name, layer, verdict_on(layer))
-        for name, layer in model.named_modules()
-        if id(layer) not in excluded
-    ]
+    named = [(name, each) for name, each in model.named_modules() if id(each) not in excluded]
+    verdicts = [(name, layer, verdict_on(layer)) for name, layer in named]
     for name, layer, verdict in verdicts:
         if not isinstance(verdict, str):
             set_class(layer, verdict)
+        if isinstance(layer, LookAlike):
+            layer._pynorm_kind.layers[id(layer)] = layer
         if sync_batch_norm and (reason := _synchronize(layer, process_group)):
             reason = verdict if isinstance(verdict, str) else reason
             warnings.warn(
@@ -121,6 +114,8 @@ def verdict_on(layer: nn.Module) -> type[nn.Module] | str:
     cls = own_class(layer)
     if issubclass(cls, (Layer, LookAlike)):
         return cls
+    if isinstance(layer, (jit.ScriptModule, fx.GraphModule)):
+        return "it is a scripted or traced module"
     if not can_change_forward(layer):
         return _REPLACED
     if ours := _OURS.get(cls):
@@ -137,34 +132,29 @@ def verdict_on(layer: nn.Module) -> type[nn.Module] | str:
 def _synchronize(layer: Any, process_group: Any) -> str | None:
     """Tells why not, if the layer is a batch norm that is left to itself."""
     cls = current_class(layer)
-    recipes = layer._pynorm_kind.recipes_in_training() if cls is not own_class(layer) else []
-    if recipes and not any(map(Recipe.uses_the_batch, recipes)):
+    variant = layer._pynorm_kind.survey(layer, True) if cls is not own_class(layer) else None
+    is_proved = variant is not None and variant.program is not None
+    if is_proved and not variant.uses_the_batch:  # type: ignore[union-attr]
         return None
-    if recipes and not layer._pynorm_synchronizes:
+    if is_proved and not layer._pynorm_synchronizes:
         if hasattr(layer, "process_group"):
             return "its attribute 'process_group' would be taken for pynorm's"
         set_class(layer, look_alike_class(layer._pynorm_kind, synchronizes=True))
         layer.process_group = None
-    elif cls in _THEIRS and issubclass(cls, BatchLayer) and cls is not SyncBatchNorm:
+    elif cls in _THEIRS and issubclass(cls, _private.BatchNorm) and cls is not SyncBatchNorm:
         layer._reverts_to, layer.process_group = cls.__name__, None
         set_class(layer, SyncBatchNorm)
-    elif not recipes and not isinstance(layer, SyncBatchNorm):
-        is_done = isinstance(layer, nn.SyncBatchNorm) and process_group in (
-            None,
-            layer.process_group,
-        )
-        if is_done or not _is_like_a_batch_norm(layer):
+    elif not is_proved and not isinstance(layer, SyncBatchNorm):
+        is_done = isinstance(layer, nn.SyncBatchNorm)
+        is_done = is_done and process_group in (None, layer.process_group)
+        tracks = "running_var" in dict(layer.named_buffers(recurse=False))
+        is_like_one = tracks or isinstance(layer, _private.BatchNorm)
+        if is_done or not is_like_one or isinstance(layer, _private.InstanceNorm):
             return None
         return "in training it is not known to be one of pynorm's batch norms"
     if process_group is not None:
         layer.process_group = process_group
     return None
-
-
-def _is_like_a_batch_norm(layer: nn.Module) -> bool:
-    if isinstance(layer, _InstanceNorm):
-        return False
-    return isinstance(layer, _BatchNorm) or "running_var" in layer._buffers
 
 
 def _excluded_layers(model: nn.Module, exclude: _Excluded | Iterable[_Excluded]) -> set[int]:

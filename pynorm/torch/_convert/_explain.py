@@ -7,7 +7,7 @@ from torch import nn
 from pynorm.torch._convert._calls import Tally, tally_calls
 from pynorm.torch._convert._conversion import check_model, verdict_on
 from pynorm.torch._convert._look_alikes import LookAlike
-from pynorm.torch._modules import Layer
+from pynorm.torch._modules._layer import Layer
 
 
 class _Fields(NamedTuple):
@@ -65,27 +65,19 @@ def _reason(layer: nn.Module) -> str | None:
         return "it is a pynorm.torch layer"
     if isinstance(layer, LookAlike):
         kind = layer._pynorm_kind
-        calls = " or ".join(dict.fromkeys(recipe.describe(layer) for recipe in kind.recipes))
-        source = (
-            "it is registered as"
-            if kind.promise and kind.promise.operator
-            else "a probe matched it to"
-        )
+        found = (kind.survey(layer, mode) for mode in (layer.training, not layer.training))
+        calls = next((e.text for e in found if e.program), "an operator, but has changed since")
+        source = "it is registered as" if kind.promise else "its forward is"
         return f"{source} {calls}" + (", synchronized" if layer._pynorm_synchronizes else "")
     verdict = verdict_on(layer)
     if not isinstance(verdict, str):
         return "it is convertible, but was excluded or has not been through convert()"
-    return (
-        verdict if _is_named_norm(layer) and not any(map(_is_named_norm, _inside(layer))) else None
-    )
+    named = [each for each in layer.modules() if _is_named_norm(each)]
+    return verdict if named == [layer] else None
 
 
 def _is_named_norm(layer: nn.Module) -> bool:
     return any("norm" in base.__name__.lower() for base in type(layer).__mro__)
-
-
-def _inside(layer: nn.Module) -> list[nn.Module]:
-    return list(layer.modules())[1:]
 
 
 def _with_calls(verdict: _Verdict, tally: Tally) -> _Verdict:
@@ -95,9 +87,8 @@ def _with_calls(verdict: _Verdict, tally: Tally) -> _Verdict:
     if not calls:
         reason = f"it was not called; {reason}"
     elif not converted:
-        reason = (
-            f"{all_of_them} {'ran on the kernels even so' if ours else 'went to PyTorch'}: {reason}"
-        )
+        where = "ran on the kernels even so" if ours else "went to PyTorch"
+        reason = f"{all_of_them} {where}: {reason}"
     elif ours == calls:
         reason = f"{all_of_them} ran on the kernels: {reason}"
     elif len(tally) == 1:

@@ -1,197 +1,123 @@
-"""All that is known about the layers that one probe speaks for."""
+"""The layers of one class and size, and the ways through their forward that have been traced."""
 
-import collections
+import abc
 import inspect
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import torch
 from torch import nn
 
-from pynorm.torch._convert._activations import probe_activation
-from pynorm.torch._convert._guesses import size_attributes
-from pynorm.torch._convert._probe import Verdicts, most_telling, probe
-from pynorm.torch._convert._recipe import Recipe
+from pynorm.torch import _private
+from pynorm.torch._convert import _variant
+from pynorm.torch._convert._classes import own_class
+from pynorm.torch._convert._guards import Mismatch
 from pynorm.torch._convert._register import Promise, promises
-from pynorm.torch._convert._settings import attributes_among, settings_of
-from pynorm.torch._convert._sketch import Sketch, sketch_of
-from pynorm.torch._convert._trial import Dtypes, Subject, in_isolation
-from pynorm.torch._convert._watcher import Mismatch
-from pynorm.torch._norm import Norm
+from pynorm.torch._convert._variant import FAILS, NO_NORM, Call, Sizes, Variant
 
-# The number of axes, whether the layer is training, x's dtype, any gate's, the device, autocast's
-# dtype if it is on, and the dtypes of the layer's tensors.
-Call: TypeAlias = tuple[Any, ...]
-# The recipes for such a call, with their result's dtype, or why there is none.
-Plan: TypeAlias = tuple[Recipe, ...] | str
-
-_HALVES = (torch.bfloat16, torch.float16)
-_numbers = itertools.count()
-_by_handle: "weakref.WeakValueDictionary[str, Kind]" = weakref.WeakValueDictionary()
-_recent: "collections.deque[Kind]" = collections.deque(maxlen=512)
-
-
-class Arguments(NamedTuple):
-    """Of a forward, after self."""
-
-    names: tuple[str, ...]  # of those that may be given by position
-    defaults: dict[str, Any]
+_MOST_VARIANTS = 16  # for one sort of call; more would cost every call a long search
+_TOO_MANY = Variant(lambda _: (), None, "what its forward reads has changed too often")
+_handles = itertools.count()
+_by_handle: "weakref.WeakValueDictionary[int, Kind]" = weakref.WeakValueDictionary()
+_by_identity: "weakref.WeakValueDictionary[Any, Kind]" = weakref.WeakValueDictionary()
 
 
 class Kind:
-    def __init__(self, sketch: Sketch) -> None:
-        self.promise: Promise | None = promises.get(sketch.cls)
-        self.arguments = _arguments_of(sketch.cls)
-        self.handle = str(next(_numbers))
+    def __init__(self, cls: type[nn.Module], sizes: tuple[Sizes, Sizes], promise: Promise | None):
+        self.cls, self.sizes, self.promise, self.handle = cls, sizes, promise, next(_handles)
         self.classes: dict[bool, type[nn.Module]] = {}  # by whether they synchronize
-        self._subject = subject = Subject(sketch, is_trusted=self.promise is not None)
-        self._plans: dict[Call, Plan] = {}
-        self._verdicts = self._probe()
-        self.recipes = [
-            finding.recipe
-            for verdicts in self._verdicts.values()
-            for verdict in verdicts.values()
-            if isinstance(verdict, list)
-            for finding in verdict
-        ]
-        self.shapes = tuple(
-            (name, s.shape) for name, s in sketch.slots.items() if name in subject.reads
-        )
-        self.activations = {
-            name: probe_activation(sketch.sublayers[name])
-            for name in {name for recipe in self.recipes for name in recipe.tail}
-        }
-        self._known_reads: frozenset[str] | None = None
-        for call in self._usual_calls():
-            self._plans[call] = self._plan(call)
-
-        self._known_reads = frozenset(subject.reads)
-        followed = {each for recipe in self.recipes for each in (recipe.eps, recipe.momentum)}
-        self.settings = settings_of(sketch, subject.reads - followed)
-        sizes = [] if self.shapes else size_attributes(sketch)
-        self._telling = attributes_among(sketch, [*subject.reads, *sizes])
-        self._identity = sketch.identity(self._telling)
-        self.sketch = subject.sketch = sketch.keeping(subject.reads)
+        self.layers = weakref.WeakValueDictionary[int, nn.Module]()
+        self.guesses = {rank: _variant.input_lengths(*sizes, rank) for rank in _variant.RANKS}
+        self.variants: dict[tuple[Any, ...], list[Variant]] = {}
+        self._surveys: dict[bool, list[Variant]] = {}
         _by_handle[self.handle] = self
 
-    def speaks_for(self, sketch: Sketch) -> bool:
-        return (
-            sketch.cls is self.sketch.cls
-            and promises.get(sketch.cls) is self.promise
-            and sketch.identity(self._telling) == self._identity
-        )
+    def variant(self, layer: nn.Module, call: tuple[Any, ...]) -> Variant:
+        """The one that speaks for this layer, which is traced now if there is none."""
+        known = self.variants.setdefault(call, [])
+        found = next((each for each in known if each.read(layer) is not None), None)
+        if found is None and len(known) < _MOST_VARIANTS:
+            known.append(found := self._trace(layer, Call(*call)))
+        return found or _TOO_MANY
 
-    def mismatch(self) -> Mismatch:
-        """Why there are no recipes."""
-        verdicts = [each for verdicts in self._verdicts.values() for each in verdicts.values()]
-        return most_telling([each for each in verdicts if isinstance(each, Mismatch)])
+    def _trace(self, layer: nn.Module, call: Call, is_survey: bool = False) -> Variant:
+        from pynorm.torch._convert._program import variant_for
 
-    def recipes_in_training(self) -> list[Recipe]:
-        found = self._verdicts[False, True].values()
-        return [each.recipe for verdict in found if isinstance(verdict, list) for each in verdict]
+        owner = self.promise.stand_in(self.cls, layer) if self.promise else self.cls
+        return variant_for(owner, layer, call, is_survey)
 
-    def _probe(self) -> dict[tuple[bool, bool], Verdicts]:
-        """By whether there is a gate, and whether the layer is training."""
-        subject, promise = self._subject, self.promise
-        find = promise.verdicts if promise and promise.operator else probe
-        gates = (False, True)[: len(self.arguments.names) or 1]
-        found = {(is_gated, False): find(subject, is_gated, False) for is_gated in gates}
-        for is_gated in gates:
-            differs = "training" in subject.reads
-            found[is_gated, True] = (
-                find(subject, is_gated, True) if differs else found[is_gated, False]
-            )
-        return found
+    def survey(self, layer: nn.Module, training: bool) -> Variant:
+        """The first program for any usual call in this mode, or else the most telling reason."""
+        twin = object.__new__(type(layer))  # the layer's own mode is not to be touched
+        vars(twin).update(vars(layer), training=training)
+        known = self._surveys.setdefault(training, [])
+        if found := next((each for each in known if each.read(twin) is not None), None):
+            return found
+        is_wide = any(each.dtype is torch.double for each in (*twin.parameters(), *twin.buffers()))
+        dtype = torch.double if is_wide else torch.float
+        failures: dict[int, list[Variant]] = {1: [], 2: []}
+        for count in 2, 1:  # of tensors
+            for call in self._usual_calls(count, dtype):
+                variant = self._trace(twin, call, is_survey=True)
+                if variant.program is not None:
+                    known.append(variant)
+                    return variant
+                failures[count].append(variant)
+                if variant.is_final:
+                    break
+        return min(failures[1] + failures[2], key=lambda e: (e.text == FAILS, e.text == NO_NORM))
 
-    def _usual_calls(self) -> Iterator[Call]:
-        """On a CPU, in a model of one dtype or under autocast. Others are tried when they come."""
-        single, cpu = torch.float32, torch.device("cpu")
-        usual: list[tuple[torch.dtype, torch.dtype, torch.dtype | None]]
-        usual = [(each, each, None) for each in (single, torch.float64, *_HALVES)]
-        usual += [(each, single, None) for each in _HALVES]
-        usual += [(single, each, None) for each in _HALVES]
-        usual += [(each, single, _HALVES[0]) for each in (single, _HALVES[0])]
-        slots = [self._subject.sketch.slots[name] for name, _ in self.shapes]
-        for (is_gated, training), verdicts in self._verdicts.items():
-            for rank, (x, weight, autocast) in itertools.product(verdicts, usual):
-                tensors = [weight if each.dtype.is_floating_point else each.dtype for each in slots]
-                if isinstance(verdicts[rank], list):
-                    yield rank, training, x, x if is_gated else None, cpu, autocast, *tensors
-
-    def plan(self, call: Call) -> Plan:
-        if call not in self._plans:
-            if call[4].type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return "its first call of this sort came while a CUDA graph was being captured"
-            self._plans[call] = in_isolation(lambda: self._plan(call))
-        return self._plans[call]
-
-    def _plan(self, call: Call) -> Plan:
-        rank, training, x, gate, device, autocast, *tensors = call
-        verdict = self._verdicts.get((gate is not None, training), {}).get(rank)
-        sort = f"an input of {rank} axes" + (" and a second one" if gate else "")
-        if not isinstance(verdict, list):
-            return f"for {sort}, {verdict or 'nothing is known about its forward'}"
-        named = tuple(zip(dict(self.shapes), tensors, strict=True))
-        dtypes, plan = Dtypes(x, gate, named, device, autocast), []
-        used = sorted({str(each).removeprefix("torch.") for each in (x, gate or x, *tensors)})
-        for finding in verdict:
-            try:
-                dtype = finding.result_dtype(dtypes)
-                self._check_reads()
-            except Mismatch as mismatch:
-                return f"for {' with '.join(used)} on {device}, {mismatch}"
-            norm = finding.recipe.norm._replace(dtype=None if dtype is x else dtype)
-            plan.append(finding.recipe._replace(norm=norm))
-        return tuple(plan)
-
-    def _check_reads(self) -> None:
-        """The kind's layers are known to agree only in what had been read when they joined it."""
-        if self._known_reads is not None:
-            reads = self._subject.reads
-            news = attributes_among(self.sketch, reads - self._known_reads)
-            reads &= self._known_reads
-            if any(not callable(self.sketch.value_of(name)) for name in news):
-                raise Mismatch(f"its forward depends on more attributes: {', '.join(news)}")
+    def _usual_calls(self, count: int, dtype: torch.dtype) -> Iterator[Call]:
+        if count == 1 or self.promise or len(inspect.signature(self.cls.forward).parameters) > 2:
+            for lengths, _ in itertools.chain(*self.guesses.values()):
+                yield Call(lengths, torch.device("cpu"), None, (dtype,) * count)
 
 
-def traced_plan(kind: Kind, call: Call) -> Plan:
-    """`kind.plan(call)`, for Dynamo."""
-    plan = _plain_plan(kind.handle, call)
-    if isinstance(plan, str):
-        return plan
-    return tuple(Recipe(Norm(*norm), *others) for norm, *others in plan)
+def traced_variants(kind: Kind, call: tuple[Any, ...]) -> list[Variant]:
+    """For Dynamo, which goes on to trace their guards and so to choose one."""
+    return [getattr(kind, name) for name in _variant_names(kind.handle, call)]
 
 
-def _plain_plan(handle: str, call: Call) -> Any:
-    """Dynamo calls this and does not trace it. It can pass only strings, numbers and tuples."""
-    plan = _by_handle[handle].plan(call)
-    return plan if isinstance(plan, str) else tuple((tuple(r.norm), *r[1:]) for r in plan)
+@_private.constant_in_graphs
+def _variant_names(handle: int, call: tuple[Any, ...]) -> tuple[str, ...]:
+    """Dynamo calls this. It passes only plain values, so every layer of the kind is asked."""
+    kind = _by_handle[handle]
+    variants = [kind.variant(layer, call) for layer in list(kind.layers.values())]
+    found = {f"variant_{id(each)}": each for each in variants if each.program is not None}
+    vars(kind).update(found)
+    return tuple(found)
 
 
-# What torch.compiler.assume_constant_result does, less the seconds it takes to import the compiler.
-_plain_plan._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def kind_for(cls: type[nn.Module], sizes: tuple[Sizes, Sizes], promise: Promise | None) -> Kind:
+    identity = (cls, sizes, promise)
+    return _by_identity.get(identity) or _by_identity.setdefault(identity, Kind(*identity))
 
 
 def kind_of(layer: nn.Module) -> Kind:
     """Raises Mismatch for a layer that is none of our operators."""
-    sketch = sketch_of(layer)
-    kind = next((each for each in tuple(_recent) if each.speaks_for(sketch)), None)
-    if kind is None:
-        kind = in_isolation(lambda: Kind(sketch))
-        _recent.appendleft(kind)
-    if not kind.recipes:
-        raise Mismatch(str(kind.mismatch()))
+    cls = own_class(layer)
+    if not inspect.isfunction(cls.forward) or type(cls) not in (type, abc.ABCMeta):
+        raise Mismatch("its forward is no Python method, or its class has a metaclass")
+    inside = (each for name, each in layer.named_children() if name != "parametrizations")
+    is_matrix = lambda each: nn.parameter.is_lazy(each) or each.dim() > 1  # noqa: E731
+    if any([*each.children(), *filter(is_matrix, each.parameters())] for each in inside):
+        raise Mismatch("it holds other layers")
+    promise = promises.get(cls)
+    named = promise if promise and promise.operator else None
+    kind = kind_for(cls, _variant.sizes_of(layer), named)
+    reason = _why_not(kind, layer)
+    if reason and promise and not promise.operator:
+        from pynorm.torch._convert._samples import sampled
+
+        if promise := sampled(cls, layer):
+            reason = _why_not(kind := kind_for(cls, kind.sizes, promise), layer)
+    if reason:
+        raise Mismatch(reason)
     return kind
 
 
-def _arguments_of(cls: type[nn.Module]) -> Arguments:
-    try:
-        _, *parameters = inspect.signature(cls.forward).parameters.values()
-    except (TypeError, ValueError):
-        raise Mismatch("its forward is no Python method") from None
-    return Arguments(
-        tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD),
-        {each.name: each.default for each in parameters if each.default is not each.empty},
-    )
+def _why_not(kind: Kind, layer: nn.Module) -> str | None:
+    first = kind.survey(layer, layer.training)
+    return None if first.program or kind.survey(layer, not layer.training).program else first.text

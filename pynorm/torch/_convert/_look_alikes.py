@@ -1,22 +1,21 @@
-"""Layers of other libraries' classes, run on our kernels for the calls that a probe vouches for."""
+"""Layers of other libraries' classes, run on our kernels for the calls that have a program."""
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from pynorm.torch._convert._activations import is_unobserved
-from pynorm.torch._convert._kind import Kind, traced_plan
-from pynorm.torch._convert._recipe import Recipe, compute
-from pynorm.torch._convert._sketch import ABSENT, sketch_of
-from pynorm.torch._convert._watcher import Mismatch
+from pynorm.torch._convert._kind import Kind, kind_for, traced_variants
+from pynorm.torch._convert._register import Promise
+from pynorm.torch._convert._variant import FAILS, Variant
 from pynorm.torch._ranks import name_if_shared
-from pynorm.torch._route import forward_route
+from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._tensors import DTYPES
+
+_STORED = "_pynorm_stored"  # part of the format of pickles
 
 
 class LookAlike(nn.Module):
@@ -30,159 +29,105 @@ class LookAlike(nn.Module):
         """Keeps the subclass from any registry that the original class has."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Stored as the original class and a call to `convert`, since this class has no home."""
+        """Stored as `convert` of a note that names the original, since this class has no home."""
         from pynorm.torch import convert
 
-        try:
-            sketch = sketch_of(self).keeping(set(self._pynorm_kind.sketch.attributes))
-        except Mismatch:  # it has been made into something else
-            return object.__new__, (self._pynorm_original,), self.__getstate__()
-        again: Callable[..., Any] = convert
-        if self._pynorm_synchronizes:
-            again = functools.partial(convert, sync_batch_norm=True)
-            sketch.attributes.pop("process_group", None)
-        # The layer's own state comes second, because it may refer back to the layer.
-        return again, (sketch.skeleton(),), self.__getstate__()
+        kind = self._pynorm_kind
+        promise = kind.promise and kind.promise._asdict()
+        note = {"sizes": kind.sizes, "promise": promise, "synchronizes": self._pynorm_synchronizes}
+        return convert, ((_STORED, self._pynorm_original, note),), self.__getstate__()
+
+
+def restored(stored: Any) -> nn.Module | None:
+    """A look-alike without its state, if this is what `__reduce_ex__` handed to `convert`."""
+    if type(stored) is not tuple or len(stored) != 3 or stored[0] != _STORED:
+        return None
+    _, cls, note = stored
+    kind = kind_for(cls, note["sizes"], note["promise"] and Promise(**note["promise"]))
+    layer = object.__new__(look_alike_class(kind, note["synchronizes"]))
+    kind.layers[id(layer)] = layer
+    return layer
 
 
 def look_alike_class(kind: Kind, synchronizes: bool) -> type[nn.Module]:
     """It keeps the original's name, by which libraries find their norm layers, and signature."""
     if synchronizes in kind.classes:
         return kind.classes[synchronizes]
-    original = kind.sketch.cls
+    original = kind.cls
 
     @functools.wraps(original.forward, updated=())
-    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(self, LookAlike):  # a wrapper may still call this after revert()
-            y = _forward(self, arguments, keywords)
-            if y is not None:
-                return y
+            group = None
+            if self._pynorm_synchronizes and self.training:
+                group = name_if_shared(self.process_group)
+            choice = choose(self, arguments, keywords, group is not None)
+            if not isinstance(choice, str):
+                variant, inputs = choice
+                return variant.program(None, *inputs, group)  # type: ignore[misc]
+            if group is not None:
+                message = f"this call of a {original.__name__} is not synchronized: {choice}"
+                warnings.warn(message, stacklevel=2)
         return original.forward(self, *arguments, **keywords)
 
-    members = {
-        "forward": forward,
-        "_pynorm_original": original,
-        "_pynorm_kind": kind,
-        "_pynorm_synchronizes": synchronizes,
-        "__module__": __name__,
-    }
+    members: dict[str, Any] = {"forward": forward, "__module__": __name__, "_pynorm_kind": kind}
+    members |= {"_pynorm_original": original, "_pynorm_synchronizes": synchronizes}
     kind.classes[synchronizes] = type(original.__name__, (LookAlike, original), members)
     return kind.classes[synchronizes]
 
 
-class Choice(NamedTuple):
-    recipe: Recipe
-    tensors: dict[str | None, Any]
-    x: Tensor
-    gate: Tensor | None
+def choose(
+    layer: LookAlike, arguments: tuple[Any, ...], keywords: dict[str, Any], must: bool = False
+) -> tuple[Variant, tuple[Any, ...]] | str:
+    """The program for this call and its inputs, or why there is none.
 
-
-def _forward(layer: LookAlike, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    group = None
-    if layer._pynorm_synchronizes and layer.training:
-        group = name_if_shared(layer.process_group)
-    if group is None and arguments and forward_route(arguments[0]) is None:
-        return None  # before a tracer sees any question about shapes
-    choice = choose(layer, arguments, keywords)
-    if isinstance(choice, str):
-        if group is not None:
-            name = type(layer).__name__
-            warnings.warn(f"this call of a {name} is not synchronized: {choice}", stacklevel=2)
-        return None
-    recipe, tensors, x, gate = choice
-    if not recipe.tail:
-        return compute(recipe, layer, tensors, x, gate, None, group)
-    activation, rest = _split_tail(layer, recipe)
-    y = compute(recipe, layer, tensors, x, gate, activation, group)
-    if y is not None:
-        for sublayer in rest:
-            y = sublayer(y)
-    return y
-
-
-def choose(layer: LookAlike, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Choice | str:
-    """The recipe for this call, or why there is none."""
-    kind = layer._pynorm_kind
-    is_usual = len(arguments) == 1 and not keywords
-    inputs = (arguments[0], None) if is_usual else _inputs(kind, arguments, keywords)
-    if isinstance(inputs, str):
-        return inputs
-    x, gate = inputs
-    if not _is_operand(x):
-        return "its input is no floating-point tensor on a CPU or a CUDA device"
-    if gate is not None:
-        if not _is_operand(gate) or gate.shape != x.shape:
-            return "its second argument is no floating-point tensor of its input's shape"
-        if not all(each is None or is_unobserved(each) for each in layer._modules.values()):
-            return "a layer inside it has hooks"
-    if (name := kind.settings.changed_in(layer)) is not None:
-        return f"its attribute {name!r} has changed since convert(), which should be called again"
-
-    tensors: dict[str | None, Any] = {}
-    dtypes = []
-    for name, shape in kind.shapes:
-        tensors[name] = tensor = _tensor(layer, name)
-        if not isinstance(tensor, Tensor) or tensor.shape != shape:
-            return f"its {name} has another shape since convert(), which should be called again"
-        dtypes.append(tensor.dtype)
+    With `must`, also for a call that the kernels do not take.
+    """
+    given = (*arguments, *keywords.values()) if keywords else arguments
+    tensors = given if len(given) == 1 else tuple(e for e in given if isinstance(e, Tensor))
+    if not tensors or not isinstance(x := tensors[0], Tensor):
+        return "it was given no tensor"
+    if not must and forward_route(*tensors) is None:  # before a tracer sees a question on shapes
+        return "its input is none for the kernels"
+    if x.dtype not in DTYPES or x.is_nested or x.layout is not torch.strided:
+        return "its input is no dense floating-point tensor"
+    shape = x.shape
+    described = (x.dtype,) if len(given) == 1 else _described(given, x)
+    if described is None:
+        return "it was given more than tensors of one shape and layout, flags and strings"
     device = "cuda" if x.is_cuda else "cpu"
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    gate_dtype = None if gate is None else gate.dtype
-    call = (x.dim(), layer.training, x.dtype, gate_dtype, x.device, autocast, *dtypes)
-    plan = traced_plan(kind, call) if is_dynamo_compiling() else kind.plan(call)
-    if isinstance(plan, str):
-        return plan
-    for recipe in plan:
-        if recipe.fits(x):
-            return Choice(recipe, tensors, x, gate)
-    return "the probe does not vouch for an input with these lengths"
-
-
-def _inputs(kind: Kind, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """x and the gate, if all other arguments have their defaults; else why not."""
-    names, defaults = kind.arguments
-    if (
-        not names
-        or len(arguments) > len(names)
-        or any(n in keywords for n in names[: len(arguments)])
-    ):
-        return "it was called with arguments that the probe has not tried"
-    given = {**dict(zip(names, arguments, strict=False)), **keywords}
-    x, gate = given.pop(names[0], None), None
-    if len(names) > 1 and isinstance(given.get(names[1]), Tensor):
-        gate = given.pop(names[1])
-    for name, value in given.items():
-        if value is not defaults.get(name, ABSENT):
-            return f"it was called with {name!r}, which the probe has not tried"
-    return x, gate
-
-
-def _is_operand(x: object) -> bool:
-    return (
-        isinstance(x, Tensor) and not x.is_nested and x.dtype in DTYPES and (x.is_cpu or x.is_cuda)
-    )
-
-
-def _tensor(layer: nn.Module, name: str) -> Any:
-    """Asking for an attribute would take a microsecond to get to these."""
-    if name in layer._parameters:
-        return layer._parameters[name]
-    return layer._buffers[name] if name in layer._buffers else getattr(layer, name, None)
-
-
-def _split_tail(layer: LookAlike, recipe: Recipe) -> tuple[str | None, list[Any]]:
-    """The activation to fuse, and the sublayers that are left to call."""
-    fused, rest = None, []
-    can_fuse = recipe.norm.kind in ("group", "batch") and recipe.norm.activation is None
-    for name in recipe.tail:
-        sublayer: Any = layer._modules[name]
-        activation = layer._pynorm_kind.activations[name]
-        if activation is None or not activation.stands_for(sublayer):
-            rest.append(sublayer)
-        elif activation.name is None:
-            continue
-        elif can_fuse and fused is None and not rest:
-            fused = activation.name
+    kind, reason = layer._pynorm_kind, "its input has other lengths than its weights or its sizes"
+    for lengths, fixed in kind.guesses.get(len(shape), ()):
+        for axis, length in fixed:
+            if shape[axis] != length:
+                break
         else:
-            rest.append(sublayer)
-    return fused, rest
+            call = (lengths, x.device, autocast, described, tuple(keywords))
+            is_compiling = is_dynamo_compiling()
+            known = traced_variants(kind, call) if is_compiling else kind.variants.get(call, ())
+            for variant in known:
+                if (inputs := variant.read(layer)) is not None:
+                    break
+            else:
+                if is_compiling:
+                    continue
+                inputs = (variant := kind.variant(layer, call)).read(layer)
+            if variant.program is not None and inputs is not None:
+                return variant, (*tensors, *inputs)
+            if variant.text != FAILS or reason.startswith("its input"):
+                reason = variant.text
+    return reason
+
+
+def _described(given: tuple[Any, ...], x: Tensor) -> tuple[Any, ...] | None:
+    found = []
+    for each in given:
+        if isinstance(each, Tensor) and not each.is_nested and each.layout is x.layout:
+            is_alike = each.shape == x.shape and each.device == x.device and x.dim() > 0
+            if not is_alike or (each.stride(-1) == 1) != (x.stride(-1) == 1):
+                return None
+        elif each is not None and type(each) not in (bool, str):
+            return None
+        found.append(each.dtype if isinstance(each, Tensor) else each)
+    return tuple(found)

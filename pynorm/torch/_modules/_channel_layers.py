@@ -1,30 +1,28 @@
 """Group, instance and batch norm as layers."""
 
-import sys
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
-from torch.utils.checkpoint import _StopRecomputationError
 
 from pynorm._binding._results import Activation
-from pynorm.torch._channel_norms import batch_norm, group_norm, instance_norm
+from pynorm.torch import _private
+from pynorm.torch._functional._channel_norms import by_groups, instance_norm
 from pynorm.torch._modules._layer import ActivatedLayer
+from pynorm.torch._norm import Norm, Operands
+from pynorm.torch._ranks import name_if_shared
+from pynorm.torch._routes._choice import forward_route
+from pynorm.torch._routes._conventions import batch_norm_format
+from pynorm.torch._routes._run import run
 
 _PYTORCHS_CONVERSION = nn.SyncBatchNorm.convert_sync_batchnorm.__code__
 
 
 class _ChannelLayer(ActivatedLayer):
     _options: tuple[str, ...] = ("activation", "negative_slope", "weight_offset", "output_dtype")
-
-    def _running(self) -> tuple[Any, Any]:
-        found = self._buffers
-        if "running_mean" in found and "running_var" in found:
-            return found["running_mean"], found["running_var"]
-        return self.running_mean, self.running_var
 
 
 class GroupNorm(_ChannelLayer, nn.GroupNorm):
@@ -54,30 +52,19 @@ class GroupNorm(_ChannelLayer, nn.GroupNorm):
         **keywords: Any,
     ) -> None:
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **keywords)
-        self._set_options(
-            activation=activation,
-            negative_slope=negative_slope,
-            weight_offset=weight_offset,
-            output_dtype=output_dtype,
-        )
+        self._set_options(activation, negative_slope, weight_offset, output_dtype)
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
-        weight, bias = self._affine()
-        return group_norm(
-            input,
-            self.num_groups,
-            weight,
-            bias,
-            self.eps,
-            activation=self.activation,
-            negative_slope=self.negative_slope,
-            weight_offset=self.weight_offset,
-            skip=skip,
-            dtype=self.output_dtype,
-        )
+        if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
+            return self._namesake.forward(self, input)
+        weight, bias = _private.parameters(self)
+        options = self.weight_offset, self.activation, self.negative_slope, self.output_dtype
+        return by_groups(input, weight, bias, skip, (self.num_groups, self.eps, *options))
 
 
-class _InstanceLayer(_ChannelLayer, _InstanceNorm):
+class _InstanceLayer(_ChannelLayer, _private.InstanceNorm):
+    _unbatched_rank: int
+
     def __init__(
         self,
         num_features: int,
@@ -96,18 +83,13 @@ class _InstanceLayer(_ChannelLayer, _InstanceNorm):
     ) -> None:
         options = (eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(num_features, *options, **keywords)
-        self._set_options(
-            activation=activation,
-            negative_slope=negative_slope,
-            weight_offset=weight_offset,
-            output_dtype=output_dtype,
-        )
+        self._set_options(activation, negative_slope, weight_offset, output_dtype)
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
-        self._check_input_dim(input)
-        (mean, var), (weight, bias) = self._running(), self._affine()
-        lacks_batch = input.dim() == self._get_no_batch_dim()
-        if lacks_batch:
+        if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
+            return self._namesake.forward(self, input)
+        mean, var = _private.running_statistics(self, input)
+        if lacks_batch := input.dim() == self._unbatched_rank:
             input, skip = input.unsqueeze(0), None if skip is None else skip.unsqueeze(0)
         if input.size(1) != self.num_features and (self.affine or mean is None):
             super().forward(input[:0])  # for PyTorch's error or warning, with nothing to compute
@@ -115,8 +97,7 @@ class _InstanceLayer(_ChannelLayer, _InstanceNorm):
             input,
             mean,
             var,
-            weight,
-            bias,
+            *_private.parameters(self),
             self.training or not self.track_running_stats,
             self.momentum or 0.0,
             self.eps,
@@ -139,6 +120,8 @@ class InstanceNorm1d(_InstanceLayer, nn.InstanceNorm1d):
     [[[-1.0, 1.0]]]
     """
 
+    _unbatched_rank = 2
+
 
 class InstanceNorm2d(_InstanceLayer, nn.InstanceNorm2d):
     """`torch.nn.InstanceNorm2d`: the formula of `InstanceNorm1d`, for images.
@@ -147,6 +130,8 @@ class InstanceNorm2d(_InstanceLayer, nn.InstanceNorm2d):
     >>> pynorm.torch.InstanceNorm2d(1, eps=0)(torch.tensor([[[[1.0, 3.0]]]])).tolist()
     [[[[-1.0, 1.0]]]]
     """
+
+    _unbatched_rank = 3
 
 
 class InstanceNorm3d(_InstanceLayer, nn.InstanceNorm3d):
@@ -157,9 +142,12 @@ class InstanceNorm3d(_InstanceLayer, nn.InstanceNorm3d):
     [[[[[-1.0, 1.0]]]]]
     """
 
+    _unbatched_rank = 4
 
-class BatchLayer(_ChannelLayer, _BatchNorm):
+
+class BatchLayer(_ChannelLayer, _private.BatchNorm):
     _options = ("activation", "negative_slope", "output_dtype")
+    _synchronizes = False
 
     def __init__(
         self,
@@ -178,13 +166,14 @@ class BatchLayer(_ChannelLayer, _BatchNorm):
     ) -> None:
         options = (eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(num_features, *options, **keywords)
-        self._set_options(
-            activation=activation, negative_slope=negative_slope, output_dtype=output_dtype
-        )
+        self._set_options(activation, negative_slope, output_dtype)
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
-        self._check_input_dim(input)
-        if self.training and hasattr(self._parameters.get("weight"), "grad_sample"):
+        if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
+            return self._namesake.forward(self, input)
+        mean, var = _private.running_statistics(self, input)
+        weight, bias = _private.parameters(self)
+        if self.training and hasattr(weight, "grad_sample"):
             # Opacus knows a batch norm by its exact class, so it has let this one through.
             raise ValueError(
                 "weight collects per-sample gradients, as under Opacus, but a batch norm mixes the "
@@ -192,18 +181,18 @@ class BatchLayer(_ChannelLayer, _BatchNorm):
                 "then replace its batch norms, as ModuleValidator.fix does"
             )
         if self.training and not self.track_running_stats:
-            return self._normalize(input, skip, None, None, True, 0.0)
-        mean, var = self._running()
-        if not self.training:
-            return self._normalize(input, skip, mean, var, mean is None and var is None, 0.0)
+            mean = var = None
+        operands = {"skip": skip, "running_mean": mean, "running_var": var}
+        if not (self.training and self.track_running_stats):
+            return self._normalize(input, weight, bias, operands, mean is None and var is None, 0.0)
         count, momentum = self.num_batches_tracked, self.momentum
         if count is None:
-            return self._normalize(input, skip, mean, var, True, momentum or 0.0)
+            return self._normalize(input, weight, bias, operands, True, momentum or 0.0)
         if momentum is None:  # a plain average of all batches so far
             momentum = 1 / float(count + 1)
         try:
-            y = self._normalize(input, skip, mean, var, True, momentum)
-        except _StopRecomputationError:  # how checkpointing leaves a layer once it has run again
+            y = self._normalize(input, weight, bias, operands, True, momentum)
+        except _private.StopRecomputation:
             count.add_(1)
             raise
         count.add_(1)  # only now, so that a batch that fails is not counted
@@ -213,7 +202,7 @@ class BatchLayer(_ChannelLayer, _BatchNorm):
         # PyTorch's conversion builds a new layer from the attributes that it knows. It has no hook
         # for subclasses, and this is the one method of theirs that it calls.
         options = {} if is_dynamo_compiling() else self._options_in_use()
-        if options and sys._getframe(1).f_code is _PYTORCHS_CONVERSION:
+        if options and inspect.currentframe().f_back.f_code is _PYTORCHS_CONVERSION:  # type: ignore[union-attr]
             raise TypeError(
                 f"torch.nn.SyncBatchNorm.convert_sync_batchnorm would drop {options} from a "
                 f"{type(self).__name__}. Use pynorm.torch.SyncBatchNorm.convert_sync_batchnorm"
@@ -221,29 +210,15 @@ class BatchLayer(_ChannelLayer, _BatchNorm):
         return super().named_children()
 
     def _normalize(
-        self,
-        x: Tensor,
-        skip: Tensor | None,
-        mean: Tensor | None,
-        var: Tensor | None,
-        training: bool,
-        momentum: float,
+        self, x: Tensor, weight: Any, bias: Any, operands: Operands, training: bool, momentum: float
     ) -> Tensor:
-        weight, bias = self._affine()
-        return batch_norm(
-            x,
-            mean,
-            var,
-            weight,
-            bias,
-            training,
-            momentum,
-            self.eps,
-            activation=self.activation,
-            negative_slope=self.negative_slope,
-            skip=skip,
-            dtype=self.output_dtype,
-        )
+        group = name_if_shared(self.process_group) if self._synchronizes and self.training else None
+        skip, mean, var = operands.values()
+        route = forward_route(x, weight, bias, skip, mean, var)
+        layout = batch_norm_format(x) if route or group else torch.preserve_format
+        options = 0.0, self.activation, self.negative_slope, self.output_dtype
+        norm = Norm("batch", self.eps, (1,), layout, *options, 1, training, momentum, group)
+        return run(route, norm, x, weight, bias, operands)
 
 
 class BatchNorm1d(BatchLayer, nn.BatchNorm1d):

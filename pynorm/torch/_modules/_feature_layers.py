@@ -1,5 +1,6 @@
 """Layer and RMS norm as layers."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,19 +8,50 @@ import torch
 from torch import Tensor, nn
 
 from pynorm._binding._results import Activation, Axis, GateActivation
-from pynorm.torch._checks import check_choice
-from pynorm.torch._feature_norms import (
-    add_layer_norm,
-    add_rms_norm,
-    gated_rms_norm,
-    layer_norm,
-    rms_norm,
-)
-from pynorm.torch._formula import GATES
+from pynorm.torch import _private
+from pynorm.torch._functional._feature_norms import add_norm, feature_norm, gated_rms_norm
 from pynorm.torch._modules._layer import ActivatedLayer, Layer
+from pynorm.torch._routes._checks import check_choice
+from pynorm.torch._routes._stages import GATES
+
+_OUR_HOOK = -1  # PyTorch numbers hooks from 0
 
 
-class LayerNorm(ActivatedLayer, nn.LayerNorm):
+def _idle_hook(layer: nn.Module, arguments: Any) -> None:
+    """In inference, nn.TransformerEncoderLayer skips the forward of a norm that has no hook."""
+
+
+class _FeatureLayer(ActivatedLayer):
+    """It has a hook while it uses an option of ours. Pickles do not hold that hook."""
+
+    _options: tuple[str, ...] = ("activation", "negative_slope", "axis", "weight_offset")
+    _options += ("output_dtype", "total_dtype")
+    axis: Axis | None = None
+    total_dtype: torch.dtype | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in getattr(self, "_options", ()):  # not once __class__ has been set
+            self._update_hook()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._update_hook()
+
+    def __getstate__(self) -> dict[str, Any]:
+        hooks = _private.pre_hooks(state := super().__getstate__())
+        state = {key: copy.copy(each) if each is hooks else each for key, each in state.items()}
+        _private.pre_hooks(state).pop(_OUR_HOOK, None)
+        return state
+
+    def _update_hook(self) -> None:
+        hooks = _private.pre_hooks(vars(self))
+        hooks.pop(_OUR_HOOK, None)
+        if self._options_in_use():
+            hooks[_OUR_HOOK] = _idle_hook
+
+
+class LayerNorm(_FeatureLayer, nn.LayerNorm):
     """`torch.nn.LayerNorm`: (x - mean) / sqrt(var + eps) * (weight + weight_offset) + bias.
 
     The statistics are over the last axes, or over `axis`: 1 for the channels of an image. The
@@ -30,17 +62,6 @@ class LayerNorm(ActivatedLayer, nn.LayerNorm):
     >>> pynorm.torch.LayerNorm(2, eps=0)(torch.tensor([1.0, 3.0])).tolist()
     [-1.0, 1.0]
     """
-
-    _options = (
-        "axis",
-        "weight_offset",
-        "activation",
-        "negative_slope",
-        "output_dtype",
-        "total_dtype",
-    )
-    axis: Axis | None = None
-    total_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -60,40 +81,21 @@ class LayerNorm(ActivatedLayer, nn.LayerNorm):
         **keywords: Any,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype, **keywords)  # type: ignore[arg-type]
-        self._set_options(
-            axis=axis,
-            weight_offset=weight_offset,
-            activation=activation,
-            negative_slope=negative_slope,
-            output_dtype=output_dtype,
-            total_dtype=total_dtype,
-        )
+        options = axis, weight_offset, output_dtype, total_dtype
+        self._set_options(activation, negative_slope, *options)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
-        (weight, bias), shape, eps = self._affine(), self.normalized_shape, self.eps
-        axis, offset, dtype = self.axis, self.weight_offset, self.output_dtype
-        activation, slope = self.activation, self.negative_slope
+        if self._namesake.forward is not self._stock[0] and self._is_plain(residual):
+            return self._namesake.forward(self, input)
+        options = self.weight_offset, self.activation, self.negative_slope, self.output_dtype
+        weight, bias = _private.parameters(self)
+        arguments = self.normalized_shape, weight, bias, self.eps, self.axis, options
         if residual is None:
-            return layer_norm(
-                input,
-                shape,
-                weight,
-                bias,
-                eps,
-                axis=axis,
-                weight_offset=offset,
-                activation=activation,
-                negative_slope=slope,
-                dtype=dtype,
-            )
-        keywords: Any = {"axis": axis, "weight_offset": offset, "dtype": dtype}
-        keywords |= {"activation": activation, "negative_slope": slope}
-        return add_layer_norm(
-            input, residual, shape, weight, bias, eps, total_dtype=self.total_dtype, **keywords
-        )
+            return feature_norm("layer", input, arguments, {})
+        return add_norm("layer", input, residual, self.total_dtype, arguments)
 
 
-class RMSNorm(ActivatedLayer, nn.RMSNorm):
+class RMSNorm(_FeatureLayer, nn.RMSNorm):
     """`torch.nn.RMSNorm`: x / sqrt(mean(x²) + eps) * (weight + weight_offset), perhaps with a bias.
 
     The other keywords and the residual are as in `LayerNorm`.
@@ -104,9 +106,7 @@ class RMSNorm(ActivatedLayer, nn.RMSNorm):
     ([0.0, 0.0], [-1.0, 1.0])
     """
 
-    _options = (*LayerNorm._options, "has_bias")
-    axis: Axis | None = None
-    total_dtype: torch.dtype | None = None
+    _options = (*_FeatureLayer._options, "has_bias")
     has_bias = False  # a default for `bias` itself would hide the parameter
 
     def __init__(
@@ -127,16 +127,10 @@ class RMSNorm(ActivatedLayer, nn.RMSNorm):
         **keywords: Any,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype, **keywords)  # type: ignore[arg-type]
-        if bias and elementwise_affine:
-            self.bias, self.has_bias = nn.Parameter(torch.zeros_like(self.weight)), True
-        self._set_options(
-            axis=axis,
-            weight_offset=weight_offset,
-            activation=activation,
-            negative_slope=negative_slope,
-            output_dtype=output_dtype,
-            total_dtype=total_dtype,
-        )
+        if has_bias := bool(bias and elementwise_affine):
+            self.bias = nn.Parameter(torch.zeros_like(self.weight))
+        options = axis, weight_offset, output_dtype, total_dtype, has_bias
+        self._set_options(activation, negative_slope, *options)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -144,28 +138,15 @@ class RMSNorm(ActivatedLayer, nn.RMSNorm):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        weight = self._parameters["weight"] if "weight" in self._parameters else self.weight  # noqa: SIM401
-        bias, shape, eps = self.bias if self.has_bias else None, self.normalized_shape, self.eps
-        axis, offset, dtype = self.axis, self.weight_offset, self.output_dtype
-        activation, slope = self.activation, self.negative_slope
+        if self._namesake.forward is not self._stock[0] and self._is_plain(residual):
+            return self._namesake.forward(self, x)
+        weight, bias = _private.parameters(self, "weight", "bias" if self.has_bias else "weight")
+        options = self.weight_offset, self.activation, self.negative_slope, self.output_dtype
+        bias = bias if self.has_bias else None
+        arguments = self.normalized_shape, weight, bias, self.eps, self.axis, options
         if residual is None:
-            return rms_norm(
-                x,
-                shape,
-                weight,
-                eps,
-                axis=axis,
-                weight_offset=offset,
-                activation=activation,
-                negative_slope=slope,
-                bias=bias,
-                dtype=dtype,
-            )
-        keywords: Any = {"axis": axis, "weight_offset": offset, "bias": bias, "dtype": dtype}
-        keywords |= {"activation": activation, "negative_slope": slope}
-        return add_rms_norm(
-            x, residual, shape, weight, eps, total_dtype=self.total_dtype, **keywords
-        )
+            return feature_norm("rms", x, arguments, {})
+        return add_norm("rms", x, residual, self.total_dtype, arguments)
 
 
 class GatedRMSNorm(Layer, nn.RMSNorm):
@@ -198,19 +179,9 @@ class GatedRMSNorm(Layer, nn.RMSNorm):
     ) -> None:
         check_choice("activation", activation, GATES)
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)  # type: ignore[arg-type]
-        self.activation, self.gate_first = activation, gate_first
-        self._set_options(axis=axis, weight_offset=weight_offset, output_dtype=output_dtype)
+        self._set_options(axis, weight_offset, activation, gate_first, output_dtype)
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
-        return gated_rms_norm(
-            x,
-            gate,
-            self.normalized_shape,
-            self.weight,
-            self.eps,
-            axis=self.axis,
-            weight_offset=self.weight_offset,
-            activation=self.activation,
-            gate_first=self.gate_first,
-            dtype=self.output_dtype,
-        )
+        keywords = {name: getattr(self, name) for name in self._options[:-1]}
+        arguments = self.normalized_shape, self.weight, self.eps
+        return gated_rms_norm(x, gate, *arguments, **keywords, dtype=self.output_dtype)

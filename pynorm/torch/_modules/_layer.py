@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pynorm._binding._results import Activation
-from pynorm.torch._checks import check_activation, optional_dtype
+from pynorm.torch._routes._checks import check_options, optional_dtype
 
 
 class Layer(nn.Module):
@@ -15,10 +15,21 @@ class Layer(nn.Module):
     _options: tuple[str, ...] = ()
     output_dtype: torch.dtype | None = None  # the functions' `dtype`; a layer's is its parameters'
     weight_offset: float = 0.0
+    _namesake: Any = nn.Module  # in torch.nn
+    _stock: Any = (nn.Module.forward,)  # its forward as PyTorch wrote it
 
-    def _set_options(self, **options: Any) -> None:
-        """Once PyTorch's constructor has run."""
-        for name, value in options.items():
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """Some tools replace a forward on PyTorch's class. A layer without options follows them."""
+        super().__init_subclass__(**keywords)
+        theirs: Any = getattr(nn, cls.__name__, None)
+        if theirs in cls.__bases__ and cls.__module__.startswith("pynorm."):
+            cls._namesake, forward = theirs, theirs.forward
+            home = getattr(forward, "__globals__", {}).get("__name__", "")
+            cls._stock = (forward if home.startswith("torch.nn.") else None,)
+
+    def _set_options(self, *values: Any) -> None:
+        """In the order of `_options`, once PyTorch's constructor has run."""
+        for name, value in zip(self._options, values, strict=True):
             setattr(self, name, optional_dtype(name, value) if name.endswith("dtype") else value)
         if self.weight_offset:
             self.reset_parameters()
@@ -32,12 +43,8 @@ class Layer(nn.Module):
         values = {name: getattr(self, name) for name in self._options}
         return {name: value for name, value in values.items() if value != getattr(type(self), name)}
 
-    def _affine(self) -> tuple[Any, Any]:
-        """weight and bias. As attributes, they would take a fifth of a small call to find."""
-        found = self._parameters
-        if "weight" in found and "bias" in found:
-            return found["weight"], found["bias"]
-        return self.weight, self.bias
+    def _is_plain(self, second_input: Any) -> bool:
+        return second_input is None and not self._options_in_use()
 
     def extra_repr(self) -> str:
         ours = (f", {name}={value!r}" for name, value in self._options_in_use().items())
@@ -50,6 +57,6 @@ class ActivatedLayer(Layer):
     activation: Activation = None
     negative_slope: float = 0.01
 
-    def _set_options(self, **options: Any) -> None:
-        check_activation(options["activation"], options["negative_slope"])
-        super()._set_options(**options)
+    def _set_options(self, *values: Any) -> None:
+        check_options(*values[:2])
+        super()._set_options(*values)

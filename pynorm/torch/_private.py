@@ -1,0 +1,206 @@
+"""Every name of PyTorch's that we use and that it does not publish.
+
+A release may drop any of them. Each then has a stand-in with which calls stay right, if slower:
+it says that a mode, a transform or a hook may be there, or that a graph has nothing to fuse.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@functools.cache
+def _find(path: str) -> Any:
+    """The object at "module:attribute"; None if it has gone."""
+    module, _, names = path.partition(":")
+    try:
+        return functools.reduce(getattr, names.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+
+
+def _maybe(*_: Any) -> bool:
+    return True
+
+
+def constant_in_graphs(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, less the seconds it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# Modes and transforms
+
+_has_functorch = _find("torch._C:_are_functorch_transforms_active") or _maybe
+_has_dispatch_mode = _find("torch._C:_len_torch_dispatch_stack") or _maybe
+_has_function_mode = _find("torch._C:_is_torch_function_mode_enabled") or _maybe
+_is_jit_tracing = _find("torch._C:_is_tracing") or torch.jit.is_tracing  # type: ignore[attr-defined]
+_knows_dual_level = _find("torch.autograd.forward_ad:_current_level") is not None
+
+
+def is_undisturbed() -> bool:
+    """The usual case, in one frame: no compiler, transform, tracer or mode of any kind."""
+    return _knows_dual_level and not (
+        is_dynamo_compiling()
+        or _has_functorch()
+        or forward_ad._current_level >= 0
+        or _has_dispatch_mode()
+        or _is_jit_tracing()
+        or _has_function_mode()
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode derivatives are active; kernels would give them zeros."""
+    return _is_under_functorch() or not _knows_dual_level or forward_ad._current_level >= 0
+
+
+@constant_in_graphs  # or the call would stay in the graph, and keep it out of the compiler's cache
+def _is_under_functorch() -> bool:
+    return _has_functorch()
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a mode expects to see every operation, and would miss a kernel."""
+    modes = _find("torch.overrides:_get_current_function_mode_stack")
+    harmless = _find("torch.utils._device:DeviceContext")  # what torch.set_default_device leaves
+    if _has_dispatch_mode() or _is_jit_tracing():
+        return True
+    return _has_function_mode() and not (modes and all(type(each) is harmless for each in modes()))
+
+
+def is_recorded() -> bool:
+    """Whether the watcher is a tracer, whose program should not need pynorm."""
+    early = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatch") or _maybe
+    tracers = _find("torch._C:_TorchDispatchModeKey.__members__")
+    mode_of = _find("torch._C:_get_dispatch_mode") or _maybe
+    if _is_jit_tracing() or early() or not tracers:
+        return True
+    return any(mode_of(key) is not None for key in tracers.values())
+
+
+# Tensors and autograd
+
+has_storage = _find("torch._C:_has_storage") or (lambda _: False)
+is_implicitly_zero = _find("torch:Tensor._is_zerotensor") or _maybe
+without_subclasses = _find("torch._C:DisableTorchFunctionSubclass") or contextlib.nullcontext
+# How checkpointing leaves a layer once it has run again.
+StopRecomputation = _find("torch.utils.checkpoint:_StopRecomputationError") or ()
+
+
+def hooks_saved_tensors() -> bool:
+    hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks") or _maybe
+    return hooks(True) is not None
+
+
+def is_widened_by_cuda_autocast(operator: str) -> bool:
+    has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key") or _maybe
+    return has_kernel(f"aten::{operator}", "AutocastCUDA")
+
+
+def process_group(name: str) -> Any:
+    resolve = _find("torch.distributed.distributed_c10d:_resolve_process_group")
+    return resolve and resolve(name)
+
+
+# Modules
+
+if TYPE_CHECKING:
+    BatchNorm = nn.modules.batchnorm._BatchNorm
+    InstanceNorm = nn.modules.instancenorm._InstanceNorm
+else:
+    BatchNorm, InstanceNorm = nn.BatchNorm1d.__base__, nn.InstanceNorm1d.__base__
+
+HOMES = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_has_any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook") or _maybe
+
+
+def parameters(layer: Any, first: str = "weight", second: str = "bias") -> tuple[Any, Any]:
+    """As attributes, they would take a fifth of a small call to find."""
+    found = getattr(layer, "_parameters", ())
+    if first in found and second in found:
+        return found[first], found[second]  # type: ignore[call-overload]
+    return getattr(layer, first), getattr(layer, second)
+
+
+def running_statistics(layer: Any, x: torch.Tensor) -> tuple[Any, Any]:
+    """Of a batch or instance norm, once it has checked x's number of axes."""
+    getattr(layer, "_check_input_dim", _maybe)(x)
+    found: Any = getattr(layer, "_buffers", ())
+    if "running_mean" in found and "running_var" in found:
+        return found["running_mean"], found["running_var"]
+    return layer.running_mean, layer.running_var
+
+
+def pre_hooks(state: dict[str, Any]) -> dict[int, Any]:
+    """In a layer's attributes."""
+    return state.get("_forward_pre_hooks", {})
+
+
+def is_unobserved(layer: nn.Module) -> bool:
+    """Whether a call of it is a call of its class's forward, and nothing else."""
+    for name in _HOOKS:
+        if getattr(layer, name, True):
+            return False
+    is_replaced = "forward" in layer.__dict__ or type(layer).__call__ is not nn.Module.__call__
+    return not (is_replaced or _has_any_global_hook())
+
+
+# Graphs. These are looked up at their first use, as they import parts of the compiler.
+
+assertion = _find("torch:_assert")  # which timm's layers call
+FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
+
+
+def is_fake(value: object) -> bool:
+    return type(value) is _find("torch._subclasses:FakeTensor")
+
+
+def new_fakes() -> Any:
+    """A context in which new tensors are fake; None if there is none to be had."""
+    mode = _find("torch._subclasses:FakeTensorMode")
+    return mode and mode()
+
+
+@contextlib.contextmanager
+def faking(model: Any) -> Any:
+    """A context for operations on a graph's example values, which keeps their sizes symbolic."""
+    dispatcher = _find("torch._dispatch.python:enable_python_dispatcher") or contextlib.nullcontext
+    with getattr(model, "fake_mode", contextlib.nullcontext()), dispatcher():
+        yield
+
+
+def hint(value: Any) -> Any:
+    """What a symbolic number was when it was traced; None if that is not known. Adds no guard."""
+    return value if type(value) in (int, float) else getattr(value.node, "hint", None)
+
+
+def harmless_calls() -> list[Any]:
+    """Those without a value in Dynamo's graph that neither write nor change the grad mode."""
+    paths = ["torch.amp:_enter_autocast", "torch.amp:_exit_autocast", "torch:_check"]
+    return [_find(each) for each in (*paths, "torch:ops.aten._assert_scalar.default")]
+
+
+def regions() -> list[Any]:
+    """The calls whose first argument is a graph that runs as it stands."""
+    checkpoint = _find("torch._higher_order_ops.wrap:tag_activation_checkpoint")
+    return [checkpoint, _find("torch._higher_order_ops.invoke_subgraph:invoke_subgraph")]
+
+
+def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any]) -> Any:
+    """The graph as Inductor compiles it."""
+    compile_graph = _find("torch._inductor:compile")
+    options_of = _find("torch._inductor:list_mode_options")
+    if compile_graph is None or options_of is None:
+        return module
+    return compile_graph(module, inputs, options_of(mode or "default") | options)
