@@ -75,10 +75,11 @@ def test_calls_run_on_the_current_stream_whatever_the_layout(call, card):
     assert_near(found, value_and_gradients(call.theirs, [a.double() for a in arguments]), 1e-5)
 
 
-def test_a_small_calls_scratch_is_one_allocation(card):
+def test_scratch_comes_in_blocks_of_its_own_size(card):
+    """Or memcheck could not see a small overrun."""
     x, weight = torch.randn(400, 12)[:, ::2], torch.ones(12)[::2]
     pynorm.batch_norm(x, weight, weight, training=True, out=torch.empty(400, 6))
-    assert len(card.allocations) == 1
+    assert sorted(card.allocations)[:2] == [weight.nbytes] * 2 and x.nbytes in card.allocations
 
 
 def test_no_scratch_memory_is_pytorchs_error_and_moves_no_buffer(card):
