@@ -1,121 +1,163 @@
-"""The CPU benchmark's results as a table, a summary and a chart."""
+"""Results as Markdown: tables of cases, their means, and the commands that repeat a case."""
 
+import importlib.metadata
+import platform
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import geometric_mean
-from typing import Any
+from statistics import geometric_mean, median
+from typing import NamedTuple
 
-Row = dict[str, Any]
-FLOOR_BYTES = 2**20  # smaller arrays are timed on call overhead, not on memory
+import torch
 
+import pynorm
+from benchmarks.contest import Figures, Results, Row
 
-def best_peer(row: Row) -> str | None:
-    peers = row["seconds"].keys() - {"pynorm", "floor"}
-    return min(peers, key=row["seconds"].get, default=None)
-
-
-def _speedup(row: Row, peer: str | None) -> float:
-    return row["seconds"][peer] / row["seconds"]["pynorm"]
+_FLOOR_BYTES = 2**20  # smaller arrays are timed on the cost of a call, not on memory
+_PEER_PACKAGES = {"jax": "jax", "onnx": "onnxruntime", "liger": "liger-kernel"}
 
 
-def _over_floor(row: Row, name: str | None = "pynorm") -> float:
-    return row["seconds"][name] / row["seconds"]["floor"]
+def conditions(device: str, peers: Iterable[str] = ()) -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = f"{names[0] if names else platform.machine()}, {pynorm.info()['isa']}"
+    packages = ["torch", *(_PEER_PACKAGES[peer] for peer in peers if peer in _PEER_PACKAGES)]
+    versions = [f"{package} {importlib.metadata.version(package)}" for package in packages]
+    return ", ".join([torch.cuda.get_device_name() if device == "cuda" else cpu, *versions])
 
 
-def _by_case(rows: list[Row]) -> dict[str, dict[str, Row]]:
-    """Each case's rows by their mode. A quantized one has no step."""
-    cases: dict[str, dict[str, Row]] = {}
-    for row in rows:
-        cases.setdefault(row["case"], {})[row["mode"]] = row
-    return cases
+class Comparison(NamedTuple):
+    """One of ours beside the others, on a case in one mode."""
+
+    row: Row
+    ours: Figures
+    peers: dict[str, Figures]
+    floor: Figures | None
+
+    @property
+    def best_peer(self) -> str | None:
+        return min(self.peers, key=lambda peer: median(self.peers[peer]["seconds"]), default=None)
+
+    def speedup(self, peer: str | None = None) -> float:
+        return ratio(self.peers[peer or self.best_peer], self.ours)
 
 
-def markdown(heading: list[str], lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(heading, *lines, strict=True)]
-    lines = [heading, ["-" * width for width in widths], *lines]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+def ratio(above: Figures, below: Figures) -> float:
+    """Round by round, so that a slow spell of the machine cancels."""
+    return median(a / b for a, b in zip(above["seconds"], below["seconds"], strict=True))
 
 
-def table(rows: list[Row]) -> str:
-    """A line per case. The errors are of y, ours and then the fastest peer's."""
-
-    def times(row: Row | None) -> list[str]:
-        if row is None:
-            return ["", "", ""]
-        peer, microseconds = best_peer(row), row["seconds"]["pynorm"] * 1e6
-        return [
-            f"{microseconds:.{int(microseconds < 100)}f}",
-            f"{_over_floor(row):.2f}" if row["bytes"] >= FLOOR_BYTES else "",
-            f"{_speedup(row, peer):.2f} {peer}" if peer else "",
-        ]
-
-    def line(case: str, fwd: Row | None = None, step: Row | None = None) -> list[str]:
-        names = ("pynorm", best_peer(fwd)) if fwd else (None, None)
-        errors = [f"{fwd['errors'][n]:.0e}" if n and fwd["errors"] else "" for n in names]
-        return [case, *times(fwd), *times(step), *errors]
-
-    ratios = ["÷ floor", "Speed-up"]
-    heading = ["Case", "fwd µs", *ratios, "step µs", *ratios, "Error", "Peer's"]
-    return markdown(heading, [line(case, **modes) for case, modes in _by_case(rows).items()])
+Table = dict[str, list[Comparison]]  # by mode
 
 
-def _means(rows: list[Row], peers: list[str]) -> list[str]:
-    def cell(ratios: list[float], worst: Any) -> str:
-        return f"{geometric_mean(ratios):.2f} ({worst(ratios):.2f})" if ratios else ""
+def tables(results: Results) -> dict[tuple[str, int], Table]:
+    """For each of ours and each number of threads."""
+    found: dict[tuple[str, int], Table] = {}
+    for name in results["ours"]:
+        for row in results["rows"]:
+            for mode, figures in row["figures"].items():
+                if name not in figures:
+                    continue
+                others = {n: each for n, each in figures.items() if n not in results["ours"]}
+                floors = [others.pop(n) for n in list(others) if n.endswith("floor")]
+                floor = min(floors, key=lambda each: median(each["seconds"]), default=None)
+                floor = floor if row["bytes"] >= _FLOOR_BYTES else None
+                table = found.setdefault((name, row["threads"]), {})
+                table.setdefault(mode, []).append(Comparison(row, figures[name], others, floor))
+    return found
 
-    best = [_speedup(row, peer) for row in rows if (peer := best_peer(row))]
-    each = [[_speedup(row, peer) for row in rows if peer in row["seconds"]] for peer in peers]
-    floor = [_over_floor(row) for row in rows if row["bytes"] >= FLOOR_BYTES]
-    return [*(cell(ratios, min) for ratios in (best, *each)), cell(floor, max)]
+
+def markdown(lines: Sequence[dict[str, str]]) -> str:
+    """Each line has its cells by their headings. What follows a # only tells two headings apart."""
+    if not lines:
+        return ""
+    columns = list(dict.fromkeys(heading for line in lines for heading in line))
+    columns = [column for column in columns if any(line.get(column) for line in lines)]
+    cells = [[column.partition("#")[0] for column in columns]]
+    cells += [[line.get(column, "") for column in columns] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
 
 
-def text(results: dict[str, Any]) -> str:
-    """Markdown: a table for each instruction set, then the means and the cases lost."""
-    runs, peers = results["runs"], list(results["peers"])
-    heading = ["Geometric mean (worst)", "Speed-up over the best peer", *peers, "Time ÷ floor"]
-    lost = [
-        f"Lost on {isa}: {row['case']}, {row['mode']}, {_speedup(row, peer):.2f} {peer}"
-        for isa, rows in runs.items()
-        for row in rows
-        if (peer := best_peer(row)) and _speedup(row, peer) < 1
+def _number(value: float) -> str:
+    return f"{value:.{int(value < 100)}f}"
+
+
+def _cases(name: str, table: Table) -> str:
+    everything = [each for comparisons in table.values() for each in comparisons]
+    is_slow = min(median(each.ours["seconds"]) for each in everything) > 1e-3
+    unit, scale = ("ms", 1e3) if is_slow else ("µs", 1e6)
+    names_peer = len({peer for each in everything for peer in each.peers}) > 1
+    lines = {each.row["case"]: {"Case": each.row["case"]} for each in everything}
+    for mode, comparisons in table.items():
+        for each in comparisons:
+            peer = each.best_peer
+            cells = {
+                f"{mode}, {unit}": _number(median(each.ours["seconds"]) * scale),
+                "÷ floor": f"{ratio(each.ours, each.floor):.2f}" if each.floor else "",
+                "Speed-up": f"{each.speedup():.2f}" + f" {peer}" * names_peer if peer else "",
+            }
+            for key, heading, factor in (
+                ("host_seconds", "Host, µs", 1e6),
+                ("peak_bytes", "Peak, MiB", 2**-20),
+                ("kept_bytes", "Kept, MiB", 2**-20),
+            ):
+                pair = [side[key] for side in (each.peers.get(peer, {}), each.ours) if key in side]
+                cells[heading] = " → ".join(_number(value * factor) for value in pair)
+            lines[each.row["case"]] |= {f"{heading}#{mode}": c for heading, c in cells.items()}
+    for each in table.get("forward", ()):
+        for heading, who in ("Error", name), ("Peer's", each.best_peer):
+            if who in each.row["errors"]:
+                lines[each.row["case"]][heading] = f"{each.row['errors'][who]:.0e}"
+    return markdown([*lines.values()])
+
+
+def _means(comparisons: list[Comparison]) -> dict[str, str]:
+    def cell(ratios: list[float], worst: float = 0) -> str:
+        return f"{geometric_mean(ratios):.2f} ({worst or min(ratios):.2f})" if ratios else ""
+
+    peers = dict.fromkeys(peer for each in comparisons for peer in each.peers)
+    cells = {"Cases": str(len(comparisons))}
+    if len(peers) > 1:
+        cells["Over the best peer"] = cell([each.speedup() for each in comparisons if each.peers])
+    for peer in peers:
+        cells[f"Over {peer}"] = cell([c.speedup(peer) for c in comparisons if peer in c.peers])
+    over_floor = [ratio(each.ours, each.floor) for each in comparisons if each.floor]
+    return cells | {"Time ÷ floor": cell(over_floor, max(over_floor, default=0))}
+
+
+def _title(name: str, threads: int) -> str:
+    return f"{name}, {threads} thread{'s' * (threads > 1)}"
+
+
+def _repeat(results: Results, row: Row) -> str:
+    return f"    {results['command']} --threads {row['threads']} --case {shlex.quote(row['case'])}"
+
+
+def _remarks(results: Results) -> Iterator[str]:
+    for key, table in tables(results).items():
+        for mode, comparisons in table.items():
+            ranked = sorted((each for each in comparisons if each.peers), key=Comparison.speedup)
+            for place, each in enumerate(ranked):
+                if place == 0 or each.speedup() < 1:
+                    verdict = "Lost" if each.speedup() < 1 else "Worst"
+                    figure = f"{each.speedup():.2f} of {each.best_peer}"
+                    yield f"{verdict}: {_title(*key)}, {mode}, {each.row['case']}, {figure}"
+                if place == 0 and results["command"]:
+                    yield _repeat(results, each.row)
+    for row in results["rows"]:
+        for who, why in row["failures"].items():
+            yield f"FAILED: {row['case']}, {who}: {why}\n{_repeat(results, row)}"
+
+
+def text(results: Results) -> str:
+    found = tables(results)
+    parts = [f"{_title(*key)}:\n\n{_cases(key[0], table)}" for key, table in found.items()]
+    means = [
+        {"Geometric mean (worst)": _title(*key), "Pass": mode, **_means(comparisons)}
+        for key, table in found.items()
+        for mode, comparisons in table.items()
     ]
-    parts = [f"{isa}:\n\n{table(rows)}" for isa, rows in runs.items()]
-    parts.append(markdown(heading, [[isa, *_means(rows, peers)] for isa, rows in runs.items()]))
-    return "\n\n".join([*parts, "\n".join([*lost, _conditions(results)])])
-
-
-def _conditions(results: dict[str, Any]) -> str:
-    return f"{results['machine']['cpu']}, {results['machine']['threads']} threads"
-
-
-def chart(results: dict[str, Any], path: Path) -> None:
-    """Of the first instruction set."""
-    from matplotlib.figure import Figure
-
-    isa, rows = next(iter(results["runs"].items()))
-    cases = _by_case([row for row in rows if row["bytes"] >= FLOOR_BYTES])
-    figure = Figure(figsize=(10, 1.4 + 0.3 * len(cases)), layout="constrained")
-    titles = {"fwd": "forward", "step": "forward and backward"}
-    for mode, axes in zip(titles, figure.subplots(1, 2, sharex=True, sharey=True), strict=True):
-        for place, row in enumerate(modes.get(mode) for modes in cases.values()):
-            if row is None:
-                continue
-            labelled = place == 0 and mode == "fwd"
-            ours = _over_floor(row)
-            if peer := best_peer(row):
-                theirs = _over_floor(row, peer)
-                axes.plot([ours, theirs], [place] * 2, color="0.82", linewidth=2)
-                axes.plot(
-                    theirs, place, "s", color="#d9822b", label="best peer" if labelled else None
-                )
-            axes.plot(ours, place, "o", color="#1565c0", label="pynorm" if labelled else None)
-        axes.axvline(1, color="0.3", linewidth=1)
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:g}×")
-        axes.set(title=titles[mode], xlabel="time ÷ memory floor (less is better)")
-        axes.set_yticks(range(len(cases)), list(cases), fontsize=9)
-        axes.set_ylim(len(cases) - 0.5, -0.5)
-        axes.grid(axis="x", color="0.92")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
-    figure.suptitle(f"{_conditions(results)}, {isa}", x=0.01, ha="left", fontsize=10)
-    figure.savefig(path, dpi=110)
+    parts += [markdown(means), "\n".join(_remarks(results)), results["conditions"]]
+    return "\n\n".join(filter(None, parts))

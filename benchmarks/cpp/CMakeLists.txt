@@ -1,9 +1,9 @@
 find_package(benchmark REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_executable(benchmark_cpu operators.cpp cpu.cpp ../floor.cpp)
+add_executable(benchmark_cpu operators.cpp cpu.cpp floor.cpp)
 target_link_libraries(benchmark_cpu PRIVATE pynorm::pynorm benchmark::benchmark OpenMP::OpenMP_CXX)
-set_source_files_properties(../floor.cpp PROPERTIES COMPILE_OPTIONS -march=native)
+set_source_files_properties(floor.cpp PROPERTIES COMPILE_OPTIONS -march=native)
 
 find_package(dnnl 3.13 CONFIG QUIET)
 if(dnnl_FOUND)

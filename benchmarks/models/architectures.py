@@ -1,23 +1,18 @@
-"""The models that the benchmarks time, with random weights, and the ways to run each.
+"""The models that the benchmarks time, with random weights.
 
 A model has its usual widths. For a CPU it has few layers and a small batch, so that it compiles and
-runs in seconds; "tiny" only tries out a script.
+runs in seconds; "tiny" only tries out the benchmark.
 """
 
-import copy
 import itertools
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 
-import pynorm.torch
-
 Size = Literal["tiny", "cpu", "gpu"]
-Built = tuple[nn.Module, dict[str, Tensor]]
+Built = tuple[nn.Module, dict[str, Tensor]]  # a model, and its inputs by keyword
 LAST = torch.channels_last
 T = TypeVar("T")
 
@@ -26,44 +21,16 @@ def pick(size: Size, tiny: T, cpu: T, gpu: T) -> T:
     return {"tiny": tiny, "cpu": cpu, "gpu": gpu}[size]
 
 
-def twin(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+def qwen3(size: Size, layers: tuple[int, int] = (1, 8)) -> Built:
+    """Of Qwen3-0.6B, so many layers on a CPU and on a GPU."""
+    import transformers
 
-
-def converted(model: nn.Module) -> nn.Module:
-    return pynorm.torch.convert(twin(model))
-
-
-def compiled(model: nn.Module, backend: Any = "inductor") -> Any:
-    # Or Inductor would keep the tuning that it did while other processes had the card.
-    options = {"autotune_local_cache": False}
-    return torch.compile(model, backend=backend, fullgraph=True, dynamic=False, options=options)
-
-
-COMPILED: dict[str, Callable[[nn.Module], nn.Module]] = {
-    "Inductor": lambda model: compiled(twin(model)),
-    "converted, Inductor": lambda model: compiled(converted(model)),
-    'backend="pynorm"': lambda model: compiled(twin(model), "pynorm"),
-}
-
-
-def output(model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-    result = model(**inputs)
-    return getattr(result, "last_hidden_state", result)
-
-
-def disagreement(found: Tensor, exact: Tensor) -> float:
-    exact = exact.detach().double()
-    return float((found.detach() - exact).norm() / exact.norm())
-
-
-def qwen3(size: Size, layers: int = 2) -> Built:
     width = pick(size, 64, 1024, 1024)
     config = transformers.Qwen3Config(
         vocab_size=8192,
         hidden_size=width,
         intermediate_size=3 * width,
-        num_hidden_layers=layers,
+        num_hidden_layers=layers[size == "gpu"],
         num_attention_heads=16,
         num_key_value_heads=8,
         head_dim=width // 8,
@@ -74,9 +41,13 @@ def qwen3(size: Size, layers: int = 2) -> Built:
 
 
 def gpt2(size: Size, layers: int = 2, tokens: tuple[int, int] = (4, 256)) -> Built:
+    import transformers
+
     no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
-    config = transformers.GPT2Config(n_layer=layers, **no_dropout)
-    return transformers.GPT2Model(config), {"input_ids": torch.randint(1000, tokens)}
+    config = transformers.GPT2Config(n_layer=layers, n_embd=pick(size, 24, 768, 768), **no_dropout)
+    return transformers.GPT2Model(config), {
+        "input_ids": torch.randint(1000, pick(size, (1, 8), tokens, tokens))
+    }
 
 
 def _on_images(model: nn.Module, size: Size, batch: int) -> Built:
@@ -86,12 +57,16 @@ def _on_images(model: nn.Module, size: Size, batch: int) -> Built:
 
 def resnet(size: Size, batch: int = 128) -> Built:
     """ResNet-50, or one bottleneck of each of its stages."""
+    import transformers
+
     config = transformers.ResNetConfig(depths=[3, 4, 6, 3] if size == "gpu" else [1, 1, 1, 1])
     return _on_images(transformers.ResNetModel(config), size, batch)
 
 
 def efficientnet(size: Size) -> Built:
     """EfficientNet-B0, with one block in each stage."""
+    import transformers
+
     config = transformers.EfficientNetConfig(
         width_coefficient=1.0,
         depth_coefficient=1.0,
@@ -170,6 +145,13 @@ class DecoderBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.shortcut(x) + self.branch(x)
+
+
+def group_norm_stack(size: Size) -> Built:
+    model = nn.Sequential(*(_norm_and_convolution(128, 128) for _ in range(6)))
+    x = torch.randn(pick(size, (1, 128, 8, 8), (1, 128, 64, 64), (8, 128, 256, 256)))
+    # Without that gradient, PyTorch 2.13's group norm crashes on a CPU with channels last.
+    return model.to(memory_format=LAST), {"input": x.to(memory_format=LAST).requires_grad_()}
 
 
 def vae_decoder(size: Size) -> Built:

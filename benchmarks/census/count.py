@@ -1,6 +1,6 @@
 """Converts small versions of many architectures, and counts the norm calls that reach our kernels.
 
-    python benchmarks/census.py [PART_OF_A_NAME ...]
+    python -m benchmarks census [PART_OF_A_NAME ...]
 
 Norm calls are counted on the unconverted model, with no help from pynorm: each call of an innermost
 layer with "norm" in a class name, and each call of FUNCTIONS outside those layers. The exit
@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from census_models import MODELS
-from report import markdown
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import pynorm.torch
+from benchmarks.census.architectures import MODELS
+from benchmarks.report import markdown
 from pynorm.torch._routes import _kernel
 
 TARGET = 0.95
@@ -177,23 +177,28 @@ def summary(results: dict[str, dict[str, Count]]) -> str:
         chosen = [each for name, each in results.items() if name.startswith(library)]
         label = f"{library} {sys.modules[library].__version__}" if library else "All"
         shares = [share([each[mode] for each in chosen]) for mode in MODES]
-        lines.append([label, str(len(chosen)), *(f"{a} of {b} ({a / b:.1%})" for a, b in shares)])
-    return markdown(["Library", "Architectures", "float32", "bfloat16 autocast"], lines)
+        cells = {m: f"{a} of {b} ({a / b:.1%})" for m, (a, b) in zip(MODES, shares, strict=True)}
+        lines.append({"Library": label, "Architectures": str(len(chosen)), **cells})
+    return markdown(lines)
 
 
 def list_of_misses(results: dict[str, dict[str, Count]]) -> str:
     lines = [
-        [name, miss[0], *(str(each.misses[miss]) for each in counts.values()), miss[1]]
+        {"Architecture": name, "Layer": miss[0]}
+        | {mode: str(each.misses[miss]) for mode, each in counts.items()}
+        | {"Why its calls miss the kernels": miss[1]}
         for name, counts in results.items()
         for miss in sorted({miss for each in counts.values() for miss in each.misses})
     ]
-    return markdown(["Architecture", "Layer", *MODES, "Why its calls miss the kernels"], lines)
+    return markdown(lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks census", description=__doc__.splitlines()[0]
+    )
     parser.add_argument("parts", nargs="*", default=[""], metavar="PART_OF_A_NAME")
-    parts = parser.parse_args().parts
+    parts = parser.parse_args(arguments).parts
     names = [name for name in MODELS if any(part in name for part in parts)]
     if not names:
         parser.error(f"no architecture matches; there are {', '.join(MODELS)}")

@@ -1,0 +1,1 @@
+"""pynorm beside its peers: `python -m benchmarks --help`, and docs/performance.md."""

@@ -1,0 +1,1 @@
+"""PyTorch modules: layers, blocks and whole models."""

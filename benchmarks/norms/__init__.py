@@ -1,0 +1,1 @@
+"""Single norms and their fused forms."""
