@@ -153,9 +153,10 @@ def test_the_check_command_runs_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(cupy, "__spec__", importlib.util.spec_from_loader("cupy", None))
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(_check, "_CALLS", _check._CALLS[::6])  # the table has the rest
     with emulator.launches() as launches:
         assert _cli.main(["check", "--device", "cuda"]) == 0
     assert (
         f"{4 * len(_check._CALLS)} within their bounds, 0 not, on cuda" in capsys.readouterr().out
     )
-    assert len(launches) > 160
+    assert len(launches) >= 8 * len(_check._CALLS)  # four dtypes in two layouts

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.backends import CPU_BACKENDS
+from support.backends import BACKENDS, CPU_BACKENDS
 from support.cases import Case, verify
 
 import pynorm
@@ -28,6 +28,8 @@ FUSED_STREAMED = [
 ]
 
 
+# The emulator has no cache, and the table's cases already reach each of its kernels.
+@pytest.mark.parametrize("backend", [b for b in BACKENDS if b.id != "emulated"], indirect=True)
 @pytest.mark.parametrize("case", STREAMED, ids=str)
 def test_streamed_outputs(backend, set_threads, case):
     set_threads(2)  # more threads have more cache, and would not stream

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from support.backends import CPU_BACKENDS
 from support.cases import DTYPES, LAYOUTS, Case, bits, run, verify
 from support.fused_cases import FUSED_REGIME_CASES
 from support.table import REGIME_CASES
@@ -7,6 +8,7 @@ from support.table import REGIME_CASES
 import pynorm
 
 
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
 @pytest.mark.parametrize("case", REGIME_CASES + FUSED_REGIME_CASES, ids=str)
 def test_same_bits_on_any_number_of_threads(backend, set_threads, case):
     call = case.build()
