@@ -44,6 +44,9 @@ class Norm(NamedTuple):
     def broadcasts(self, parameter: Tensor | None) -> bool:
         return parameter is not None and parameter.dim() > len(self.axes)
 
+    def is_full_size(self, parameter: Tensor, x: Tensor) -> bool:
+        return self.broadcasts(parameter) and parameter.numel() == x.numel()
+
     def link(self, backward: bool) -> tuple[Link, int]:
         assert self.process_group is not None
         return link_to(self.process_group, backward)

@@ -75,7 +75,9 @@ def is_watched() -> bool:
     harmless = _find("torch.utils._device:DeviceContext")  # what torch.set_default_device leaves
     if _has_dispatch_mode() or _is_jit_tracing():
         return True
-    return _has_function_mode() and not (modes and all(type(each) is harmless for each in modes()))
+    return _has_function_mode() and not (
+        modes and all(type(e) is harmless or hasattr(e, "leaves_norms_alone") for e in modes())
+    )
 
 
 def is_recorded() -> bool:
@@ -95,11 +97,28 @@ is_implicitly_zero = _find("torch:Tensor._is_zerotensor") or _maybe
 without_subclasses = _find("torch._C:DisableTorchFunctionSubclass") or contextlib.nullcontext
 # How checkpointing leaves a layer once it has run again.
 StopRecomputation = _find("torch.utils.checkpoint:_StopRecomputationError") or ()
+UNKNOWN_HOOKS = (None, None)
+# Given True: the pack and unpack hooks that are in force, or None.
+saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+if not (saved_tensor_hooks and _find("torch:Tensor._version") and _find("torch:Tensor._base")):
+    saved_tensor_hooks = lambda _: UNKNOWN_HOOKS  # noqa: E731
 
 
-def hooks_saved_tensors() -> bool:
-    hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks") or _maybe
-    return hooks(True) is not None
+def version(tensor: torch.Tensor) -> int:
+    """How often it has changed in place. recompute() is idle where that cannot be read."""
+    return tensor._version
+
+
+def version_counter(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that has its version, and none of its memory."""
+    alias = tensor.detach()
+    alias.data = alias.new_empty(0)
+    return alias
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor:
+    """What it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def is_widened_by_cuda_autocast(operator: str) -> bool:
@@ -122,6 +141,7 @@ else:
 
 HOMES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+IDLE_HOOK = -1  # the number of one of ours; PyTorch numbers hooks from 0
 _has_any_global_hook = _find("torch.nn.modules.module:_has_any_global_hook") or _maybe
 
 
@@ -142,23 +162,35 @@ def running_statistics(layer: Any, x: torch.Tensor) -> tuple[Any, Any]:
     return layer.running_mean, layer.running_var
 
 
+def batch_counter(layer: Any) -> Any:
+    found: Any = getattr(layer, "_buffers", ())
+    if "num_batches_tracked" in found:
+        return found["num_batches_tracked"]
+    return layer.num_batches_tracked
+
+
 def pre_hooks(state: dict[str, Any]) -> dict[int, Any]:
     """In a layer's attributes."""
     return state.get("_forward_pre_hooks", {})
 
 
-def is_unobserved(layer: nn.Module) -> bool:
-    """Whether a call of it is a call of its class's forward, and nothing else."""
-    for name in _HOOKS:
-        if getattr(layer, name, True):
+def is_unobserved(*layers: nn.Module) -> bool:
+    """Whether a call of each is a call of its class's forward, and nothing else."""
+    for layer in layers:
+        state = layer.__dict__  # a module's attributes are slow to read
+        for name in _HOOKS:
+            hooks = state.get(name, (None,))
+            if hooks and (len(hooks) > 1 or IDLE_HOOK not in hooks):
+                return False
+        if "forward" in state or type(layer).__call__ is not nn.Module.__call__:
             return False
-    is_replaced = "forward" in layer.__dict__ or type(layer).__call__ is not nn.Module.__call__
-    return not (is_replaced or _has_any_global_hook())
+    return not _has_any_global_hook()
 
 
 # Graphs. These are looked up at their first use, as they import parts of the compiler.
 
 assertion = _find("torch:_assert")  # which timm's layers call
+pad = _find("torch._C:_nn.pad")  # what F.pad is in Dynamo's graph
 FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 
 

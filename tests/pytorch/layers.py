@@ -183,6 +183,8 @@ LOOK_ALIKES = dict([
     _case("Permuted", _permuted, nn.LayerNorm, [6], "layer_norm(eps=1e-05) of a view", IMAGES),
     _case("Normalized", _normalized, Scaled, [6], "rms_norm(eps=1.66667e-25, axis=1)",
           (2, 6, 3, 4, 5)),
+    _case("Gained", lambda s, x: F.normalize(x, dim=-1) * 3.0 * s.weight, Scaled, [6],
+          "rms_norm(eps=1.66667e-25)"),
     _case("GateFirst", None, Gated, [6], f"gated_{RMS}, activation='silu', gate_first=True)",
           (3, 2, 6), 2),
     _case("Grouped", None, Gated, [12, 2], "gate_first=True) of a view", (3, 2, 12), 2),

@@ -64,7 +64,8 @@ def test_look_alikes_run_on_the_kernels(case):
             )
         exact = value_and_gradients(theirs.train(training), inputs, [*inputs, *theirs.parameters()])
         assert_near(found, exact, 2e-5)
-        assert found[0].stride() == exact[0].stride()
+        is_instance_norm = case.operator.startswith("instance")  # whose original loses the layout
+        assert found[0].stride() == (inputs if is_instance_norm else exact)[0].stride()
         assert_close(layer.state_dict(), theirs.state_dict())
 
 
@@ -91,6 +92,17 @@ def test_mixed_dtypes_run_on_the_kernels_and_give_the_originals(
     assert_near([y], [exact], 3e-2)
     leaves = [*inputs, *layer.parameters()]
     assert [g.dtype for g in torch.autograd.grad(y.sum(), leaves)] == [t.dtype for t in leaves]
+
+
+def test_an_instance_norm_may_still_view_its_result():
+    def flattened(self, x):
+        return nn.InstanceNorm2d.forward(self, x).view(x.shape[0], -1)
+
+    layer, theirs = pair(variant("Flat", flattened, nn.InstanceNorm2d)(6, affine=True))
+    x = channels_last(torch.randn(IMAGES))
+    with on_kernels():
+        y = layer(x)
+    assert_close(y, theirs(x))
 
 
 def test_an_unusual_mix_of_dtypes_is_tried_when_it_comes():

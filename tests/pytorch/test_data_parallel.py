@@ -50,6 +50,12 @@ def check_resnet(ranks):
         assert not any("batch_norm" in name or "rsqrt" in name for name in rank["operators"])
 
 
+def check_recomputation(ranks):
+    for (exact, was_kept), (found, is_kept) in (rank["recomputed"] for rank in ranks):
+        assert_close(found, exact, rtol=0, atol=0)
+        assert found[-1] > 0 and was_kept and not is_kept
+
+
 def check_step(ranks, key, exact):
     rows, gradients, buffers = zip(*(rank[key] for rank in ranks), strict=True)
     joined = [torch.cat(parts) for parts in zip(*rows, strict=True)]
@@ -102,6 +108,7 @@ def test_two_ranks_track_one_process(tmp_path, device):
         pytest.skip("needs two GPUs")
     ranks = run_ranks(tmp_path, device)
     check_resnet(ranks)
+    check_recomputation(ranks)
     check_shares(ranks)
     check_skip(ranks)
     check_ranks_on_different_routes(ranks)

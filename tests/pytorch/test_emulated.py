@@ -23,8 +23,8 @@ FRAMES = [
     (nn.LayerNorm(4), 9, 15),
     (nn.RMSNorm(4), 10, 16),
     (nn.GroupNorm(2, 6), 10, 16),
-    (nn.InstanceNorm2d(6, affine=True), 8, 14),
-    (nn.BatchNorm2d(6), 10, 16),
+    (nn.InstanceNorm2d(6, affine=True), 9, 14),
+    (nn.BatchNorm2d(6), 9, 15),
 ]
 
 
@@ -73,6 +73,17 @@ def test_calls_run_on_the_current_stream_whatever_the_layout(call, card):
         found = value_and_gradients(call.ours, arguments)
     assert {launch.stream for launch in launches} == {card.stream}
     assert_near(found, value_and_gradients(call.theirs, [a.double() for a in arguments]), 1e-5)
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_instance_norm_keeps_channels_last(rank, card):
+    theirs = getattr(nn, f"InstanceNorm{rank}d")(8, affine=True)
+    x = torch.randn(2, *[5] * rank, 8).movedim(-1, 1).requires_grad_()
+    with emulator.launches() as launches:
+        found = value_and_gradients(pynorm.torch.convert(copy.deepcopy(theirs)), [x])
+    assert [each.stride() for each in found] == [x.stride()] * 2
+    assert_near(found, value_and_gradients(theirs, [x]), 1e-5)
+    assert launches and max(card.allocations, default=0) < x.nbytes
 
 
 def test_scratch_comes_in_blocks_of_its_own_size(card):

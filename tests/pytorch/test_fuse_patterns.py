@@ -73,6 +73,11 @@ def wan(m, x):
     return F.silu(F.normalize(x, dim=1) * 8**0.5 * m.w[:, None, None] + 0.0)
 
 
+def ltx(m, x, embedding):
+    scale, shift = embedding.chunk(2, dim=1)
+    return F.silu(rms(x.movedim(1, -1)).movedim(-1, 1) * (1 + scale) + shift)
+
+
 def swish(m, x):
     y = m.group(x)
     y *= torch.sigmoid(y)
@@ -116,7 +121,24 @@ PATTERNS = {
     "timm": (timm, [IMAGES], "layer + weight + bias"),
     "variance": (lambda m, x: with_variance(x, correction=0), [ROWS], "layer"),
     "two axes": (lambda m, x, w: rms(x, (1, 2)) * w, [ROWS, (5, 8)], "rms + weight"),
-    "l2": (lambda m, x: F.normalize(x) * m.w[:, None, None], [IMAGES], "l2"),
+    "l2": (lambda m, x: F.normalize(x) * 3, [IMAGES], "l2"),
+    "l2, weight": (lambda m, x: F.normalize(x) * m.w[:, None, None], [IMAGES], "rms + weight"),
+    "l2, constant, weight": (
+        lambda m, x: F.silu(-3 * F.normalize(x, dim=-1) * (1 + m.w) + m.b),
+        [ROWS],
+        "rms + weight + bias + silu",
+    ),
+    "l2, weight, constant": (
+        lambda m, x: F.silu(F.normalize(x, dim=-1) * m.w * 8**0.5),
+        [ROWS],
+        "rms + weight + silu",
+    ),
+    "l2, constant, modulation": (
+        modulated(lambda m, x: F.normalize(x, dim=-1) * 0.7 * m.w),
+        [ROWS, (3, 24)],
+        "rms + weight + modulation",
+    ),
+    "l2, a large eps": (lambda m, x: F.normalize(x, dim=-1, eps=3.0) * m.w, [ROWS], "l2"),
     "pre-norm": (pre_norm, [ROWS, ROWS], "rms + residual"),
     "post-norm": (
         lambda m, x: m.layer(F.dropout(m.linear(x), 0.0) + x),
@@ -143,6 +165,12 @@ PATTERNS = {
     ),
     "leaky": (lambda m, x: F.leaky_relu(m.layer(x), 0.2), [ROWS], "layer + leaky_relu"),
     "idle dropout": (lambda m, x: F.dropout(m.group(x), 0.0).relu(), [IMAGES], "group + relu"),
+    "LTX": (ltx, [IMAGES, (3, 16, 1, 1)], "rms + modulation + silu"),
+    "permuted, leaky": (
+        lambda m, x: F.leaky_relu(m.layer(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)),
+        [IMAGES],
+        "layer + leaky_relu",
+    ),
     "Wan": (wan, [IMAGES], "rms + weight + silu"),
     "batch norm, offset": (
         lambda m, x: F.batch_norm(x, None, None, training=True) * (1 + m.w[:, None, None]),

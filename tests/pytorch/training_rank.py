@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +21,7 @@ import pynorm.torch
 from .support import Blocked, PassOperators, operators_run, randomized
 
 STEPS = 5
+GATHERED = pynorm.distributed.TorchCommunicator._gathered
 SHARES = {"uneven": (1, 3), "one each": (1, 1), "none": (0, 4)}
 WAYS = ["kernels", "compiled", "subclass", "second derivative"]
 # Ways that one rank takes while the other is on the kernels.
@@ -61,6 +63,23 @@ def train(model, rows, device="cpu"):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
+
+
+def recomputed_step(rank, device, context):
+    """The gradients, how often the ranks met, and whether the stem's result was kept."""
+    model, results = synchronized(small_resnet(), device), []
+    model[3].register_forward_pre_hook(lambda _, inputs: results.append(inputs[0]))
+    images = torch.randn(2 + rank, 3, 6, 6, dtype=torch.float64).to(device)
+    parallel, communicator = DistributedDataParallel(model), pynorm.distributed.TorchCommunicator
+    with mock.patch.object(communicator, "_gathered", autospec=True) as meetings:
+        meetings.side_effect = GATHERED
+        with context():
+            loss = parallel(images).sin().sum()
+        memory = weakref.ref(results.pop().untyped_storage())
+        is_kept = memory() is not None
+        loss.backward()
+    gradients = [each.grad for each in model.parameters()]
+    return (gradients, model.state_dict(), meetings.call_count), is_kept
 
 
 def single_layer():
@@ -153,6 +172,8 @@ def work(rank, device):
     with operators_run() as results["operators"]:
         train(DistributedDataParallel(model), slice(4 * rank, 4 * rank + 4), device)
     results["resnet"] = model.state_dict()
+    contexts = contextlib.nullcontext, pynorm.torch.recompute
+    results["recomputed"] = [recomputed_step(rank, device, each) for each in contexts]
 
     for name, shares in SHARES.items():
         rows = slice(sum(shares[:rank]), sum(shares[: rank + 1]))

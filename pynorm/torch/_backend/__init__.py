@@ -30,7 +30,9 @@ class Fusion(NamedTuple):
 class Backend:
     """What `torch.compile(model, backend="pynorm")` uses, as an object that lists what it fused.
 
-    With `force` it also takes the norms that it expects Inductor to be faster at.
+    With `force` it also takes the norms that it expects Inductor to be faster at. With
+    `recompute` it takes every norm that has a gradient, and the backward pass makes its result
+    again instead of keeping it.
 
     >>> import torch, pynorm.torch
     >>> model = torch.nn.Sequential(torch.nn.GroupNorm(2, 8), torch.nn.SiLU())
@@ -40,8 +42,8 @@ class Backend:
     0: group norm + silu
     """
 
-    def __init__(self, *, force: bool = False) -> None:
-        self.force = force
+    def __init__(self, *, force: bool = False, recompute: bool = False) -> None:
+        self.force, self.recompute = force, recompute
         self.fusions: list[Fusion] = []
 
     def __call__(
@@ -56,7 +58,7 @@ class Backend:
 
         # This compiles nothing, and refuses the settings that backend="inductor" refuses.
         torch.compile(lambda: None, mode=mode, options=options)
-        fusions = fuse(module, self.force)
+        fusions = fuse(module, self.force, self.recompute)
         compiled = self._compile(module, inputs, mode, options)
         self.fusions += fusions  # only now, as Dynamo may give up a trace and start again
         return compiled

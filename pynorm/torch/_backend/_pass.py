@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 
 from pynorm.torch import _private
 from pynorm.torch._backend import Fusion
+from pynorm.torch._backend._recomputed import mark_for_recomputation
 from pynorm.torch._backend._replace import replace
 from pynorm.torch._recognize._calls import written_by
 from pynorm.torch._recognize._match import Match, is_safe, is_supported
@@ -18,7 +19,7 @@ from pynorm.torch._recognize._values import example
 from pynorm.torch._routes import _cost
 
 
-def fuse(module: GraphModule, force: bool) -> list[Fusion]:
+def fuse(module: GraphModule, force: bool, recompute: bool) -> list[Fusion]:
     """Rewrites the module's graph in place."""
     graph, fusions, gone = module.graph, list[Fusion](), set[Node]()
     obstacle = _obstacle(module)
@@ -31,20 +32,23 @@ def fuse(module: GraphModule, force: bool) -> list[Fusion]:
             continue
         if node.target in _private.regions() and obstacle is None:
             body = module.get_submodule(node.args[0].target)
-            fusions += reversed(fuse(body, force))  # type: ignore[arg-type]
+            fusions += reversed(fuse(body, force, False))  # type: ignore[arg-type]
         readings = [(each, obstacle or _why_not(each)) for each in norms_ending_at(node, memory)]
         if not readings:
             continue
         match, reason = min(readings, key=lambda reading: reading[1] is not None)
         if reason is None:
             fused = grown(match)
-            reason = (None if force else _why_slower(fused)) or replace(fused)
+            is_forced = force or (recompute and example(fused.y).requires_grad)
+            reason = (None if is_forced else _why_slower(fused)) or replace(fused)
             memory.drop_proposed()
             if reason is None:
                 gone |= (match := fused).nodes
         if match.is_ours and reason is not None and is_supported(match):  # it keeps to the rule
             reason = _why_slower(match)
         fusions.append(Fusion(_layer(node), match.norm.kind, match.absorbed, reason))
+    if recompute and obstacle is None:
+        mark_for_recomputation(graph)
     module.recompile()
     return fusions[::-1]
 

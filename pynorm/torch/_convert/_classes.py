@@ -25,7 +25,7 @@ def current_class(layer: nn.Module) -> Any:
 
 
 def own_class(layer: nn.Module) -> Any:
-    """For a converted look-alike, the class that it had before."""
+    """For a converted look-alike or container, the class that it had before."""
     cls = current_class(layer)
     return vars(cls).get("_pynorm_original", cls)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from torch import fx, jit, nn
 
 from pynorm.torch import _private
+from pynorm.torch._convert import _sequences
 from pynorm.torch._convert._classes import can_change_forward, current_class, own_class, set_class
 from pynorm.torch._convert._guards import Mismatch
 from pynorm.torch._convert._kind import kind_of
@@ -41,7 +42,8 @@ def convert(
     """Puts the model's norm layers on pynorm's kernels, in place, and returns the model.
 
     That is the layers of exactly a `torch.nn` norm class, and those of other classes whose
-    forward is proved to be one of our operators. With `sync_batch_norm`, batch norms
+    forward is proved to be one of our operators. An `nn.Sequential` then runs such a layer and
+    the activation after it as one call. With `sync_batch_norm`, batch norms
     synchronize over `process_group`, and each that cannot gets a warning. `exclude` holds
     qualified names, classes or modules, which are left with everything inside them.
 
@@ -50,8 +52,9 @@ def convert(
     >>> type(pynorm.torch.convert(model)[1])
     <class 'pynorm.torch.LayerNorm'>
     """
-    if (stored := restored(model)) is not None:  # a pickle's call
-        return stored  # type: ignore[return-value]
+    for stored in restored(model), _sequences.restored(model):
+        if stored is not None:  # a pickle's call
+            return stored  # type: ignore[return-value]
     check_model(model)
     if process_group is not None and not sync_batch_norm:
         raise ValueError("process_group was given, but is used only with sync_batch_norm=True")
@@ -59,6 +62,7 @@ def convert(
     # Every layer is judged before any is changed, since a registered class may raise an error.
     named = [(name, each) for name, each in model.named_modules() if id(each) not in excluded]
     verdicts = [(name, layer, verdict_on(layer)) for name, layer in named]
+    has_warned = False
     for name, layer, verdict in verdicts:
         if not isinstance(verdict, str):
             set_class(layer, verdict)
@@ -71,7 +75,35 @@ def convert(
                 f"will use statistics of its own: {reason}",
                 stacklevel=2,
             )
+            has_warned = True
+    for _, layer in named:
+        fused = [each for _, *rest in _sequences.blocks_in(layer) for each in rest]
+        if fused and excluded.isdisjoint(map(id, fused)) and can_change_forward(layer):
+            set_class(layer, _sequences.fusing_class(own_class(layer)))
+    if not has_warned and (left := _nothing_converted(verdicts)):
+        warnings.warn(left, stacklevel=2)
     return model
+
+
+def _nothing_converted(verdicts: list[tuple[str, nn.Module, Any]]) -> str | None:
+    """A warning, if there are layers that are named as norms, and no layer was taken."""
+    if not all(isinstance(verdict, str) for *_, verdict in verdicts):
+        return None
+    left = [each for each in verdicts if is_innermost_norm(each[1])]
+    if not left:
+        return None
+    name, layer, reason = left[0]
+    return (
+        f"convert found {len(left)} norm layer{'s' * (len(left) > 1)} and could take none. "
+        f"{name or 'The model'} ({type(layer).__name__}) is left because {reason}. "
+        "pynorm.torch.explain(model) gives the reason for each"
+    )
+
+
+def is_innermost_norm(layer: nn.Module) -> bool:
+    """By the names of its classes, and of those of the layers inside it."""
+    names = lambda each: " ".join(base.__name__ for base in type(each).__mro__)  # noqa: E731
+    return [each for each in layer.modules() if "norm" in names(each).lower()] == [layer]
 
 
 def revert(model: _Model) -> _Model:
@@ -87,7 +119,7 @@ def revert(model: _Model) -> _Model:
     for name, layer in model.named_modules():
         cls = current_class(layer)
         if cls is not own_class(layer):
-            if layer._pynorm_synchronizes:
+            if isinstance(layer, LookAlike) and layer._pynorm_synchronizes:
                 del layer.process_group
             set_class(layer, own_class(layer))
         elif isinstance(layer, Layer) and cls in _THEIRS and not layer._options_in_use():
@@ -106,7 +138,10 @@ def revert(model: _Model) -> _Model:
 
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        held = getattr(model, "__dict__", {})
+        parts = [name for name, each in held.items() if isinstance(each, nn.Module)]
+        hint = f"; pass each module that it holds: {', '.join(parts)}" * bool(parts)
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{hint}")
 
 
 def verdict_on(layer: nn.Module) -> type[nn.Module] | str:
@@ -132,7 +167,7 @@ def verdict_on(layer: nn.Module) -> type[nn.Module] | str:
 def _synchronize(layer: Any, process_group: Any) -> str | None:
     """Tells why not, if the layer is a batch norm that is left to itself."""
     cls = current_class(layer)
-    variant = layer._pynorm_kind.survey(layer, True) if cls is not own_class(layer) else None
+    variant = layer._pynorm_kind.survey(layer, True) if isinstance(layer, LookAlike) else None
     is_proved = variant is not None and variant.program is not None
     if is_proved and not variant.uses_the_batch:  # type: ignore[union-attr]
         return None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from pynorm.torch._convert._calls import Tally, tally_calls
-from pynorm.torch._convert._conversion import check_model, verdict_on
+from pynorm.torch._convert._conversion import check_model, is_innermost_norm, verdict_on
 from pynorm.torch._convert._look_alikes import LookAlike
 from pynorm.torch._modules._layer import Layer
 
@@ -72,12 +72,7 @@ def _reason(layer: nn.Module) -> str | None:
     verdict = verdict_on(layer)
     if not isinstance(verdict, str):
         return "it is convertible, but was excluded or has not been through convert()"
-    named = [each for each in layer.modules() if _is_named_norm(each)]
-    return verdict if named == [layer] else None
-
-
-def _is_named_norm(layer: nn.Module) -> bool:
-    return any("norm" in base.__name__.lower() for base in type(layer).__mro__)
+    return verdict if is_innermost_norm(layer) else None
 
 
 def _with_calls(verdict: _Verdict, tally: Tally) -> _Verdict:

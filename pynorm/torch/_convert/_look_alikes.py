@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from pynorm.torch._convert._kind import Kind, kind_for, traced_variants
 from pynorm.torch._convert._register import Promise
 from pynorm.torch._convert._variant import FAILS, Variant
+from pynorm.torch._modules._layer import Then
 from pynorm.torch._ranks import name_if_shared
 from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._tensors import DTYPES
@@ -24,9 +25,18 @@ class LookAlike(nn.Module):
     _pynorm_original: ClassVar[type[nn.Module]]
     _pynorm_kind: ClassVar[Kind]
     _pynorm_synchronizes: ClassVar[bool]
+    _pynorm_forward: ClassVar[tuple[Any]]  # as we wrote it
 
     def __init_subclass__(cls) -> None:
         """Keeps the subclass from any registry that the original class has."""
+
+    def _pynorm_activated(self, x: Tensor, then: Then) -> Tensor | None:
+        """The result with that activation; None, and nothing done, if it cannot be one call."""
+        if type(self).forward is not self._pynorm_forward[0]:
+            return None
+        group = _group_of(self)
+        choice = choose(self, (x,), {}, group is not None, then)
+        return None if isinstance(choice, str) else choice[0].program(None, *choice[1], group)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Stored as `convert` of a note that names the original, since this class has no home."""
@@ -36,6 +46,11 @@ class LookAlike(nn.Module):
         promise = kind.promise and kind.promise._asdict()
         note = {"sizes": kind.sizes, "promise": promise, "synchronizes": self._pynorm_synchronizes}
         return convert, ((_STORED, self._pynorm_original, note),), self.__getstate__()
+
+
+def _group_of(layer: LookAlike) -> str | None:
+    is_shared = layer._pynorm_synchronizes and layer.training
+    return name_if_shared(layer.process_group) if is_shared else None
 
 
 def restored(stored: Any) -> nn.Module | None:
@@ -58,9 +73,7 @@ def look_alike_class(kind: Kind, synchronizes: bool) -> type[nn.Module]:
     @functools.wraps(original.forward, updated=())
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(self, LookAlike):  # a wrapper may still call this after revert()
-            group = None
-            if self._pynorm_synchronizes and self.training:
-                group = name_if_shared(self.process_group)
+            group = _group_of(self)
             choice = choose(self, arguments, keywords, group is not None)
             if not isinstance(choice, str):
                 variant, inputs = choice
@@ -72,12 +85,17 @@ def look_alike_class(kind: Kind, synchronizes: bool) -> type[nn.Module]:
 
     members: dict[str, Any] = {"forward": forward, "__module__": __name__, "_pynorm_kind": kind}
     members |= {"_pynorm_original": original, "_pynorm_synchronizes": synchronizes}
+    members["_pynorm_forward"] = (forward,)
     kind.classes[synchronizes] = type(original.__name__, (LookAlike, original), members)
     return kind.classes[synchronizes]
 
 
 def choose(
-    layer: LookAlike, arguments: tuple[Any, ...], keywords: dict[str, Any], must: bool = False
+    layer: LookAlike,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    must: bool = False,
+    then: Then | None = None,
 ) -> tuple[Variant, tuple[Any, ...]] | str:
     """The program for this call and its inputs, or why there is none.
 
@@ -103,7 +121,7 @@ def choose(
             if shape[axis] != length:
                 break
         else:
-            call = (lengths, x.device, autocast, described, tuple(keywords))
+            call = (lengths, x.device, autocast, described, tuple(keywords), then)
             is_compiling = is_dynamo_compiling()
             known = traced_variants(kind, call) if is_compiling else kind.variants.get(call, ())
             for variant in known:

@@ -26,6 +26,7 @@ from pynorm.torch._recognize._rewrite import Rewrite
 from pynorm.torch._recognize._stages import grown
 from pynorm.torch._recognize._tidy import tidy
 from pynorm.torch._recognize._values import example, shares_memory
+from pynorm.torch._recognize._views import is_view
 from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._routes._run import run
 
@@ -113,6 +114,10 @@ def _rewritten(trace: Trace) -> tuple[Match, str]:
         y = call if match.residual is None else graph.call_function(operator.getitem, (call, 0))
     y.meta["example_value"] = example(match.before_views())
     rewrite.finish({match.y: rewrite.viewed(y)})
+    if norm.kind == "instance":  # whose result, unlike the original's, may have channels last
+        for node in graph.nodes:
+            if node > y and node.target in ("view", "view_as") and is_view(node):
+                node.target = node.target.replace("view", "reshape")
     return match, text
 
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import has_torch_function_variadic
@@ -99,7 +100,16 @@ class Sandbox:
             raise Mismatch("its forward changes its attributes")
         if type(y) not in (Value, Opaque):
             raise Mismatch("its result is not one tensor")
+        if call.then is not None:
+            y = self._activated(y, *call.then)
         self.trace.graph.output(held(y))
+
+    def _activated(self, y: Any, name: Any, slope: float) -> Any:
+        if type(y) is Opaque:
+            raise Mismatch(HOLDS_LAYERS)
+        if name == "gelu_tanh":
+            return self.trace.operation(F.gelu, y, approximate="tanh")
+        return self.trace.operation(getattr(F, name), y, *[slope] * (name == "leaky_relu"))
 
     def handed(self, value: Any, name: str) -> Any:
         """What the forward gets for a value that the guards have read under this name."""

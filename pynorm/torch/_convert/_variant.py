@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from pynorm.torch._modules._layer import Then
+
 # An input's shape, with None for each length that may be anything.
 Lengths: TypeAlias = tuple[int | None, ...]
 Sizes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -25,6 +27,7 @@ class Call(NamedTuple):
     autocast: torch.dtype | None
     arguments: tuple[torch.dtype | bool | str | None, ...]  # for a tensor, its dtype
     keywords: tuple[str, ...] = ()  # the names of the last arguments
+    then: Then | None = None  # what a container applies to the result
 
 
 class Variant(NamedTuple):

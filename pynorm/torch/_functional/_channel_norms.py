@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, contiguous_format, preserve_format
+from torch import Tensor, preserve_format
 
 from pynorm._binding._results import Activation
 from pynorm.torch._norm import Norm
@@ -103,7 +103,8 @@ def instance_norm(
     """activation((input - mean) / sqrt(var + eps) * weight + bias + skip), per sample and channel.
 
     As `torch.nn.functional.instance_norm`: the running statistics move towards the samples'
-    average, and are used in place of the input's if `use_input_stats` is False.
+    average, and are used in place of the input's if `use_input_stats` is False. Unlike PyTorch's,
+    it keeps channels last.
 
     >>> import torch
     >>> from pynorm.torch.functional import instance_norm
@@ -114,7 +115,8 @@ def instance_norm(
     route = forward_route(input, weight, bias, skip, running_mean, running_var)
     dtype, slope = None if dtype is None else as_dtype("dtype", dtype), negative_slope
     route = route if 0 <= momentum <= 1 else None
-    norm = Norm("instance", eps, (1,), contiguous_format, weight_offset, activation, slope, dtype)
+    layout = batch_norm_format(input) if route else torch.contiguous_format
+    norm = Norm("instance", eps, (1,), layout, weight_offset, activation, slope, dtype)
     if route and use_input_stats and (running_mean is running_var is None or input.numel() == 0):
         return run(route, norm, input, weight, bias, {} if skip is None else {"skip": skip})
     norm = norm._replace(training=use_input_stats, momentum=momentum)
@@ -145,8 +147,9 @@ def _tracked(route: Any, norm: Norm, x: Tensor, weight: Any, bias: Any, operands
     sample = x.reshape(1, shape[0] * shape[1], -1)
     skip = None if skip is None else skip.reshape(sample.shape)
     operands = dict(zip(operands, (skip, *moved.flatten(1)), strict=True))
-    y = run(route, norm, sample, weight, bias, operands)
+    flat = norm._replace(memory_format=torch.contiguous_format)
+    y = run(route, flat, sample, weight, bias, operands)
     with torch.no_grad():
         for each, average in zip(running, moved.mean(1), strict=True):
             each.copy_(average)
-    return y.view(x.shape)
+    return y.view(x.shape).contiguous(memory_format=norm.memory_format)

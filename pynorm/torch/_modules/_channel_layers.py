@@ -11,8 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from pynorm._binding._results import Activation
 from pynorm.torch import _private
 from pynorm.torch._functional._channel_norms import by_groups, instance_norm
-from pynorm.torch._modules._layer import ActivatedLayer
-from pynorm.torch._norm import Norm, Operands
+from pynorm.torch._modules._layer import ActivatedLayer, Then
+from pynorm.torch._norm import Norm
 from pynorm.torch._ranks import name_if_shared
 from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._routes._conventions import batch_norm_format
@@ -54,12 +54,22 @@ class GroupNorm(_ChannelLayer, nn.GroupNorm):
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **keywords)
         self._set_options(activation, negative_slope, weight_offset, output_dtype)
 
-    def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, skip: Tensor | None = None, *, _then: Then | None = None
+    ) -> Tensor:
         if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
             return self._namesake.forward(self, input)
         weight, bias = _private.parameters(self)
-        options = self.weight_offset, self.activation, self.negative_slope, self.output_dtype
-        return by_groups(input, weight, bias, skip, (self.num_groups, self.eps, *options))
+        activation, slope = _then or (self.activation, self.negative_slope)
+        options = (
+            self.num_groups,
+            self.eps,
+            self.weight_offset,
+            activation,
+            slope,
+            self.output_dtype,
+        )
+        return by_groups(input, weight, bias, skip, options)
 
 
 class _InstanceLayer(_ChannelLayer, _private.InstanceNorm):
@@ -85,7 +95,9 @@ class _InstanceLayer(_ChannelLayer, _private.InstanceNorm):
         super().__init__(num_features, *options, **keywords)
         self._set_options(activation, negative_slope, weight_offset, output_dtype)
 
-    def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, skip: Tensor | None = None, *, _then: Then | None = None
+    ) -> Tensor:
         if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
             return self._namesake.forward(self, input)
         mean, var = _private.running_statistics(self, input)
@@ -93,6 +105,7 @@ class _InstanceLayer(_ChannelLayer, _private.InstanceNorm):
             input, skip = input.unsqueeze(0), None if skip is None else skip.unsqueeze(0)
         if input.size(1) != self.num_features and (self.affine or mean is None):
             super().forward(input[:0])  # for PyTorch's error or warning, with nothing to compute
+        activation, slope = _then or (self.activation, self.negative_slope)
         y = instance_norm(
             input,
             mean,
@@ -101,8 +114,8 @@ class _InstanceLayer(_ChannelLayer, _private.InstanceNorm):
             self.training or not self.track_running_stats,
             self.momentum or 0.0,
             self.eps,
-            activation=self.activation,
-            negative_slope=self.negative_slope,
+            activation=activation,
+            negative_slope=slope,
             weight_offset=self.weight_offset,
             skip=skip,
             dtype=self.output_dtype,
@@ -168,7 +181,9 @@ class BatchLayer(_ChannelLayer, _private.BatchNorm):
         super().__init__(num_features, *options, **keywords)
         self._set_options(activation, negative_slope, output_dtype)
 
-    def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, skip: Tensor | None = None, *, _then: Then | None = None
+    ) -> Tensor:
         if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
             return self._namesake.forward(self, input)
         mean, var = _private.running_statistics(self, input)
@@ -182,16 +197,23 @@ class BatchLayer(_ChannelLayer, _private.BatchNorm):
             )
         if self.training and not self.track_running_stats:
             mean = var = None
+        count: Any = None
+        training, momentum = mean is None and var is None, 0.0
+        if self.training and self.track_running_stats:
+            count, training, momentum = _private.batch_counter(self), True, self.momentum or 0.0
+            if self.momentum is None and count is not None:  # a plain average of all batches so far
+                momentum = 1 / float(count + 1)
+        group = name_if_shared(self.process_group) if self._synchronizes and self.training else None
+        route = forward_route(input, weight, bias, skip, mean, var)
+        layout = batch_norm_format(input) if route or group else torch.preserve_format
+        activation, slope = _then or (self.activation, self.negative_slope)
+        options = 0.0, activation, slope, self.output_dtype
+        norm = Norm("batch", self.eps, (1,), layout, *options, 1, training, momentum, group)
         operands = {"skip": skip, "running_mean": mean, "running_var": var}
-        if not (self.training and self.track_running_stats):
-            return self._normalize(input, weight, bias, operands, mean is None and var is None, 0.0)
-        count, momentum = self.num_batches_tracked, self.momentum
         if count is None:
-            return self._normalize(input, weight, bias, operands, True, momentum or 0.0)
-        if momentum is None:  # a plain average of all batches so far
-            momentum = 1 / float(count + 1)
+            return run(route, norm, input, weight, bias, operands)
         try:
-            y = self._normalize(input, weight, bias, operands, True, momentum)
+            y = run(route, norm, input, weight, bias, operands)
         except _private.StopRecomputation:
             count.add_(1)
             raise
@@ -208,17 +230,6 @@ class BatchLayer(_ChannelLayer, _private.BatchNorm):
                 f"{type(self).__name__}. Use pynorm.torch.SyncBatchNorm.convert_sync_batchnorm"
             )
         return super().named_children()
-
-    def _normalize(
-        self, x: Tensor, weight: Any, bias: Any, operands: Operands, training: bool, momentum: float
-    ) -> Tensor:
-        group = name_if_shared(self.process_group) if self._synchronizes and self.training else None
-        skip, mean, var = operands.values()
-        route = forward_route(x, weight, bias, skip, mean, var)
-        layout = batch_norm_format(x) if route or group else torch.preserve_format
-        options = 0.0, self.activation, self.negative_slope, self.output_dtype
-        norm = Norm("batch", self.eps, (1,), layout, *options, 1, training, momentum, group)
-        return run(route, norm, x, weight, bias, operands)
 
 
 class BatchNorm1d(BatchLayer, nn.BatchNorm1d):

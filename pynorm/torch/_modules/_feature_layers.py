@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from pynorm._binding._results import Activation, Axis, GateActivation
 from pynorm.torch import _private
 from pynorm.torch._functional._feature_norms import add_norm, feature_norm, gated_rms_norm
-from pynorm.torch._modules._layer import ActivatedLayer, Layer
+from pynorm.torch._modules._layer import ActivatedLayer, Layer, Then
 from pynorm.torch._routes._checks import check_choice
 from pynorm.torch._routes._stages import GATES
-
-_OUR_HOOK = -1  # PyTorch numbers hooks from 0
 
 
 def _idle_hook(layer: nn.Module, arguments: Any) -> None:
@@ -41,14 +39,14 @@ class _FeatureLayer(ActivatedLayer):
     def __getstate__(self) -> dict[str, Any]:
         hooks = _private.pre_hooks(state := super().__getstate__())
         state = {key: copy.copy(each) if each is hooks else each for key, each in state.items()}
-        _private.pre_hooks(state).pop(_OUR_HOOK, None)
+        _private.pre_hooks(state).pop(_private.IDLE_HOOK, None)
         return state
 
     def _update_hook(self) -> None:
         hooks = _private.pre_hooks(vars(self))
-        hooks.pop(_OUR_HOOK, None)
+        hooks.pop(_private.IDLE_HOOK, None)
         if self._options_in_use():
-            hooks[_OUR_HOOK] = _idle_hook
+            hooks[_private.IDLE_HOOK] = _idle_hook
 
 
 class LayerNorm(_FeatureLayer, nn.LayerNorm):
@@ -84,10 +82,13 @@ class LayerNorm(_FeatureLayer, nn.LayerNorm):
         options = axis, weight_offset, output_dtype, total_dtype
         self._set_options(activation, negative_slope, *options)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, _then: Then | None = None
+    ) -> Any:
         if self._namesake.forward is not self._stock[0] and self._is_plain(residual):
             return self._namesake.forward(self, input)
-        options = self.weight_offset, self.activation, self.negative_slope, self.output_dtype
+        activation, slope = _then or (self.activation, self.negative_slope)
+        options = self.weight_offset, activation, slope, self.output_dtype
         weight, bias = _private.parameters(self)
         arguments = self.normalized_shape, weight, bias, self.eps, self.axis, options
         if residual is None:
@@ -137,11 +138,14 @@ class RMSNorm(_FeatureLayer, nn.RMSNorm):
         if self.has_bias:
             nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, *, _then: Then | None = None
+    ) -> Any:
         if self._namesake.forward is not self._stock[0] and self._is_plain(residual):
             return self._namesake.forward(self, x)
         weight, bias = _private.parameters(self, "weight", "bias" if self.has_bias else "weight")
-        options = self.weight_offset, self.activation, self.negative_slope, self.output_dtype
+        activation, slope = _then or (self.activation, self.negative_slope)
+        options = self.weight_offset, activation, slope, self.output_dtype
         bias = bias if self.has_bias else None
         arguments = self.normalized_shape, weight, bias, self.eps, self.axis, options
         if residual is None:

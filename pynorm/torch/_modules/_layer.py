@@ -1,12 +1,14 @@
 """What all our layers share."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from pynorm._binding._results import Activation
 from pynorm.torch._routes._checks import check_options, optional_dtype
+
+Then: TypeAlias = tuple[Activation, float]  # an activation after a layer, and its negative slope
 
 
 class Layer(nn.Module):
@@ -52,10 +54,24 @@ class Layer(nn.Module):
 
 
 class ActivatedLayer(Layer):
-    """A layer that may end in an activation."""
+    """A layer that may end in an activation: its own, or a container's, which is `_then`."""
 
     activation: Activation = None
     negative_slope: float = 0.01
+    _own_forward: Any = (None,)  # as we wrote it
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "forward" in vars(cls) and cls.__module__.startswith("pynorm."):
+            cls._own_forward = (cls.forward,)
+
+    def _pynorm_activated(self, x: torch.Tensor, then: Then) -> torch.Tensor | None:
+        """The result with that activation; None, and nothing done, if it cannot be one call."""
+        if type(self).forward is not self._own_forward[0] or self.activation is not None:
+            return None
+        if self._namesake.forward is not self._stock[0]:
+            return None
+        return self.forward(x, _then=then)
 
     def _set_options(self, *values: Any) -> None:
         check_options(*values[:2])

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from pynorm.torch import _private
 from pynorm.torch._recognize._values import example, shares_memory
 from pynorm.torch._routes import _graphs
 from pynorm.torch._routes._operators import parse
@@ -53,6 +54,7 @@ for _name in _KNOWN:
         for _home in operator, torch, F:
             if callable(_function := getattr(_home, _spelling, None)):
                 TARGETS[_function] = _name, _in_place
+TARGETS[_private.pad or F.pad] = "pad", False
 TARGETS[_graphs.operator] = "pynorm", False
 # These two take their arguments in another order than their namesakes in F.
 del TARGETS[torch.batch_norm], TARGETS[torch.instance_norm]

@@ -34,6 +34,7 @@ class Match(NamedTuple):
     running_mean: Node | None = None
     running_var: Node | None = None
     total: Node | None = None
+    gain: float = 1.0  # a constant factor of the weight
     # A modulation on top of a weight or a bias, which is folded into them.
     scale: Node | None = None
     scale_offset: float = 0.0

@@ -64,7 +64,7 @@ _FUNCTIONS: dict[Any, tuple[Any, str, Any]] = {
     **dict.fromkeys([F.rms_norm, torch.rms_norm], (F.rms_norm, "rms", suggested_format)),
     **dict.fromkeys([F.group_norm, torch.group_norm], (F.group_norm, "group", suggested_format)),
     F.normalize: (F.normalize, "l2", None),
-    F.instance_norm: (F.instance_norm, "instance", None),
+    F.instance_norm: (F.instance_norm, "instance", batch_norm_format),
     F.batch_norm: (F.batch_norm, "batch", batch_norm_format),
 }
 
@@ -86,7 +86,7 @@ def _function(blank: Match) -> Iterator[Match]:
         norm = norm._replace(axes=_axes(x, given.pop("dim")))
     elif kind == "instance" and given["running_mean"] is given["running_var"] is None:
         given["training"], given["momentum"] = given.pop("use_input_stats"), 0.0
-    if kind in ("layer", "instance"):
+    if kind == "layer":
         norm = norm._replace(memory_format=contiguous_format)
     # An argument that is left over, or that a later release adds, must not be ignored.
     if given.keys() <= {"weight", "bias", *OPERANDS, "num_groups", "training", "momentum"}:

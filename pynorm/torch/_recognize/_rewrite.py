@@ -31,13 +31,17 @@ class Rewrite:
         dtype, total_dtype = (None if e is x_dtype else e for e in (dtype, match.norm.total_dtype))
         norm = match.norm._replace(dtype=dtype, total_dtype=total_dtype)
         x, weight, bias = (each and take(each) for each in (match.x, match.weight, match.bias))
+        if match.gain != 1:
+            wide = self.add("to", weight, torch.promote_types(x_dtype, torch.float32))
+            weight = self.add("mul", self._widened(wide, norm.weight_offset), match.gain)
+            norm = norm._replace(weight_offset=0.0)
         if match.scale is not None:
-            weight, bias = self._folded(take, weight, bias)
+            weight, bias = self._folded(take, weight, norm.weight_offset, bias)
             norm = norm._replace(weight_offset=0.0)
         operands = {n: e if "running" in n else take(e) for n, e in match.operands().items()}
         return norm, x, weight, bias, operands
 
-    def _folded(self, take: Callable[[Node], Node], weight: Any, bias: Any) -> tuple[Node, Any]:
+    def _folded(self, take: Callable[[Node], Node], weight: Any, offset: float, bias: Any) -> Any:
         """(x̂ * weight + bias) * scale + shift is x̂ times one small tensor, plus another."""
         match: Any = self.match
         scale = self._widened(take(match.scale), match.scale_offset)
@@ -45,7 +49,7 @@ class Rewrite:
         if match.shift is not None:
             bias = self.add("add", bias, take(match.shift)) if bias else take(match.shift)
         if weight is not None:
-            scale = self.add("mul", self._along_axes(weight, match.norm.weight_offset), scale)
+            scale = self.add("mul", self._along_axes(weight, offset), scale)
         return scale, bias
 
     def _widened(self, node: Node, offset: float) -> Node:

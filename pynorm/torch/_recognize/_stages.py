@@ -103,14 +103,33 @@ def _with_number(match: Match, name: str) -> Iterator[tuple[Node, float]]:
                 yield user, found
 
 
-def _root_of_the_count(match: Match) -> Iterator[Match]:
-    """An L2 norm times that is an RMS norm, but for rows whose length is near an eps of 1e-12."""
+def _scaled_l2(match: Match) -> Iterator[Match]:
+    """An L2 norm is an RMS norm over the root of the count, but for rows near an eps of 1e-12.
+
+    Only an RMS norm takes a weight. Unless a constant cancels that root, it goes into the weight.
+    """
     norm, count = match.example_norm(), count_of(match.x, tuple(match.norm.axes))
-    if norm.kind == "l2" and 0 <= norm.eps <= 1e-12 and match.is_static(count):
-        for product, factor in _with_number(match, "mul"):
-            if math.isclose(factor, math.sqrt(count), rel_tol=1e-15):
-                eps = norm.eps**2 / int(count)
-                yield match.absorbing(None, product, y=product, kind="rms", eps=eps)
+    if norm.kind == "l2" and 0 <= norm.eps <= 1e-12 and match.is_static(count) and int(count):
+        eps = norm.eps**2 / int(count)
+        rms = match.absorbing(None, kind="rms", eps=eps, gain=int(count) ** -0.5)
+        for scaled in *_times_a_constant(rms), rms:
+            if scaled.gain == 1:
+                yield scaled
+            for base in through_views(scaled):
+                yield from _factor(base)
+
+
+def _times_a_constant(match: Match) -> Iterator[Match]:
+    for product, factor in _with_number(match, "mul"):
+        gain = 1.0 if math.isclose(match.gain * factor, 1, rel_tol=1e-15) else match.gain * factor
+        if 2**-30 < abs(gain) < 2**30:  # so that the weight stays well within float32's range
+            yield match.absorbing(None, product, y=product, gain=gain)
+
+
+def _constant(match: Match) -> Iterator[Match]:
+    """One after the weight, where that already has a constant to take."""
+    if match.gain != 1 and match.bias is None and match.scale is None:
+        yield from _times_a_constant(match)
 
 
 def _idle(match: Match) -> Iterator[Match]:
@@ -219,7 +238,8 @@ def _autocast(match: Match) -> Iterator[Match]:
 
 
 _BEFORE = (_widened("x"), _residual, _gate_before, _widened("x"))
-_AFFINE = (_cast, _root_of_the_count, _factor, _addend, _cast, _factor, _addend, _idle, _cast)
+_WEIGHT = (_cast, _scaled_l2, _factor, _constant, _addend)
+_AFFINE = (*_WEIGHT, _cast, _factor, _addend, _idle, _cast)
 _AFTER = (*_AFFINE, _gate_after, _skip, _activation, _idle, _cast)
 _LAST = (_autocast, *map(_widened, ("weight", "bias", "residual", "skip")))
 # Each stage, and whether it may come after views.

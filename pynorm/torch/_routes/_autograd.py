@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pynorm.torch import _private
 from pynorm.torch._norm import Operands
 from pynorm.torch._routes import _formula, _kernel
 from pynorm.torch._routes._choice import backward_route
@@ -24,9 +25,13 @@ class Normalize(torch.autograd.Function):
         results = route.forward(norm, x, weight, bias, operands)
         if bias is not None and norm.activation is None:
             # Only its shape and dtype are needed, so it may change before the backward pass.
-            is_alike = weight is not None and weight.dtype is bias.dtype
-            is_alike = is_alike and (weight.ndim == bias.ndim == 1 or weight.shape == bias.shape)
-            bias = weight if is_alike else bias.new_zeros(()).expand(bias.shape)
+            is_hooked = _private.saved_tensor_hooks(True) is not None
+            if is_hooked and are_plain(bias) and not norm.is_full_size(bias, x):
+                bias = bias.data  # a checkpoint's other run may have had an activation fused
+            else:
+                is_alike = weight is not None and weight.dtype is bias.dtype
+                is_alike = is_alike and weight.shape == bias.shape
+                bias = weight if is_alike else bias.new_zeros(()).expand(bias.shape)
         names: Any = _USUAL  # of the gradients of the node's inputs
         terms = None  # the dtypes of a total's two, which their gradients must have
         kept: Operands = {}

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pynorm.torch import _private
 from pynorm.torch._norm import CHANNEL_KINDS, Norm, Operands
+from pynorm.torch._recompute._recorder import Recorder
 from pynorm.torch._routes import _graphs, _kernel, _operators, _pytorch
 from pynorm.torch._routes._autograd import Normalize
 from pynorm.torch._routes._checks import check_options
@@ -33,17 +34,22 @@ def run(
         needs_node = route is not _kernel
         if is_grad_enabled():
             for each in x, weight, bias, *operands.values():
-                needs_node = needs_node or (each is not None and each.requires_grad)
+                if each is not None and each.requires_grad:
+                    needs_node = True
+                    break
         try:
             if norm.quantizes:
                 forward = _kernel.quantize if route is _kernel else route.forward
                 return forward(norm, x, weight, bias, operands)
             if not needs_node:
                 return _kernel.forward(norm, x, weight, bias, operands, False)
-            if norm.momentum and _may_fail_to_save(x, weight, bias, operands.get("skip")):
-                return _all_or_nothing(x, weight, bias, (route, norm, operands))
+            call, hooks = (route, norm, operands), _private.saved_tensor_hooks(True)
+            if hooks is not None and type(hooks[0]) is Recorder:
+                return hooks[0].run_norm(_all_or_nothing, x, weight, bias, call)
+            if norm.momentum and (hooks or _has_inference_tensor(x, weight, bias, operands)):
+                return _all_or_nothing(x, weight, bias, call)
             apply = _apply if route is _kernel else Normalize.apply
-            return apply(x, weight, bias, (route, norm, operands), *operands.values())
+            return apply(x, weight, bias, call, *operands.values())
         except (TypeError, ValueError):
             if norm.process_group is not None and are_plain(x, weight, bias, *operands.values()):
                 raise  # the ranks may have met already, so this one must not try again
@@ -67,7 +73,7 @@ def _pytorch_agrees(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Ope
         is_alone = norm.training and norm.process_group is None
         return not is_alone or (norm.eps > 0 and x.numel() != shape[1])
     for each in weight, bias:  # the kernels would also take a value per group
-        if each is not None and each.dim() <= 1 and each.shape != (shape[1],):
+        if each is not None and each.shape != (shape[1],) and each.dim() <= 1:
             return False
     count = x.numel()
     if norm.kind == "instance":
@@ -75,16 +81,17 @@ def _pytorch_agrees(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Ope
     return count != norm.num_groups and (count != 0 or 0 not in shape[1:])
 
 
-def _may_fail_to_save(*tensors: Tensor | None) -> bool:
-    for each in tensors:
+def _has_inference_tensor(x: Tensor, weight: Any, bias: Any, operands: Operands) -> bool:
+    for each in x, weight, bias, operands.get("skip"):
         if each is not None and each.is_inference():
             return True
-    return _private.hooks_saved_tensors()
+    return False
 
 
 def _all_or_nothing(x: Tensor, weight: Any, bias: Any, call: Any) -> Any:
-    """Autograd saves a node's tensors only once it has run, and has moved the statistics."""
-    running = [e.data for name, e in call[2].items() if "running" in name and e is not None]
+    """Saving a node's tensors may fail, once it has run and has moved the statistics."""
+    moved = call[2] if call[1].momentum else {}
+    running = [e.data for name, e in moved.items() if "running" in name and e is not None]
     before = [each.clone() for each in running]
     try:
         return Normalize.apply(x, weight, bias, call, *call[2].values())
