@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -10,9 +11,12 @@ import numpy as np
 
 from pynorm import _core
 from pynorm._binding._results import OperandRow
+from pynorm.jax._norm import Stages
 
 # Arrays, or anything else with a shape and a dtype, by their names in the core's table of operands.
 Arrays: TypeAlias = Mapping[str, Any]
+# Named axes with their sizes, which JAX no longer tells in the backward pass of a vmap.
+Ranks: TypeAlias = tuple[tuple[Hashable, int], ...]
 
 Y, TOTAL, SCALE, MEAN, RSTD = "y", "total", "scale", "mean", "rstd"
 RUNNING = ("running_mean", "running_var")
@@ -29,16 +33,48 @@ def _as_words(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*shape, 2), np.uint32)
 
 
+_Described: TypeAlias = dict[str, tuple[str, tuple[Any, ...]]]  # dtypes and shapes
+
+
+def _with_lengths(arrays: _Described, replacements: Mapping[Any, Any]) -> _Described:
+    return {
+        name: (dtype, tuple(replacements.get(length, length) for length in shape))
+        for name, (dtype, shape) in arrays.items()
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     options: tuple[int, ...]
     results: tuple[str, ...]
     backward: bool = False
-    repeats: int = 0  # leading axes that every array has, and along which the handler loops
+    # Leading axes that every array has, and along which the handler loops. They come from vmap, and
+    # keep their names if they are among the ranks, so that a derivative can exchange along them.
+    repeated_axes: tuple[Hashable, ...] = ()
     copy_dtype: str | None = None  # of the result dx_copy
+    stages: Stages = Stages()  # noqa: RUF009  (immutable)
+    ranks: Ranks = ()  # that share a batch norm's statistics
 
     def but(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def repeats(self) -> int:
+        return len(self.repeated_axes)
+
+    def mapped_over(self, axis_name: Hashable) -> "Call":
+        """With one more leading axis."""
+        name = axis_name if self._exchanges_along(axis_name) else None
+        return self.but(repeated_axes=(name, *self.repeated_axes))
+
+    def alike_along(self, axis_name: Hashable) -> "Call":
+        """Ranks that all hold the same have the derivatives of one."""
+        if not self._exchanges_along(axis_name):
+            return self
+        return self.but(ranks=tuple(rank for rank in self.ranks if rank[0] != axis_name))
+
+    def _exchanges_along(self, axis_name: Hashable) -> bool:
+        return axis_name in dict(self.ranks) and axis_name not in self.repeated_axes
 
     @property
     def rows(self) -> dict[str, OperandRow]:
@@ -72,13 +108,50 @@ class Call:
         }
         if self.copy_dtype:
             traced["dx_copy"] = self.copy_dtype, x.shape[self.repeats :]
-        found = _core.describe(self.norm, self.backward, traced, self.results, MESSAGES in inputs)
+        found = self._ask_the_core(traced, MESSAGES in inputs)
         return {
             name: _as_words(leading + shape)
             if name in (MEAN, RSTD)
             else jax.ShapeDtypeStruct(leading + shape, np.dtype(dtype))
             for name, (dtype, shape) in found.items()
         }
+
+    def _ask_the_core(self, inputs: _Described, is_synchronized: bool) -> _Described:
+        """It gets a number for each symbolic length. The handler checks the real ones later."""
+        lengths = dict.fromkeys(length for _, shape in inputs.values() for length in shape)
+        step = max(self.stages.groups * (self.stages.block or 1), 1)
+        unused = (number for number in itertools.count(2 * step, step) if number not in lengths)
+        numbers = dict(zip(filter(jax.export.is_symbolic_dim, lengths), unused, strict=False))
+        given = _with_lengths(inputs, numbers)
+        try:
+            found = _core.describe(self.norm, self.backward, given, self.results, is_synchronized)
+        except ValueError as error:
+            if not numbers:
+                raise
+            raise ValueError(f"{error} (with the symbolic lengths taken as {numbers})") from None
+        found = _with_lengths(found, {number: symbol for symbol, number in numbers.items()})
+        if SCALE in found and self.stages.block:
+            *rows, width = inputs["x"][1]
+            found[SCALE] = found[SCALE][0], (*rows, width // self.stages.block)
+        return found
+
+    def ignored_by(self, result: str) -> set[str]:
+        """The inputs that a result does not depend on."""
+        inputs, stages = set(self.rows), self.stages
+        if result == TOTAL:
+            return inputs - {"x", "residual"}
+        if result in RUNNING:
+            return inputs - {"x", MESSAGES, result}
+        if result in (MEAN, RSTD):
+            used = {"x", "residual", MESSAGES, *["gate"] * stages.gate_first}
+            return inputs - (used if self.norm.training else set(RUNNING))
+        if not self.backward:
+            return set(RUNNING) if self.norm.training else set()
+        if result in ("dx", "dx_copy", MESSAGES):
+            return set() if stages.activation else {"bias", "skip"}
+        if stages.activation or result == "dgate":
+            return {"dtotal"}
+        return {"dtotal", "weight", "bias", "skip"} if result == "dweight" else inputs - {"dy"}
 
     def parameter_axes(self, ndim: int) -> list[int]:
         """The axes of an x of `ndim` that a parameter has, unless it has more."""

@@ -1,18 +1,17 @@
 """From a public function's arguments to its results."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pynorm import _core
 from pynorm._binding._libraries import DTYPES, missing, refuse_lookalikes, unsupported_dtype
-from pynorm.jax._call import MEAN, MESSAGES, RSTD, RUNNING, TOTAL, Arrays, Call, Y
-from pynorm.jax._gradients import forward_and_save, gradients
-from pynorm.jax._primitive import run, varying_alike
-from pynorm.jax._ranks import Ranks, ranks_along, with_messages
+from pynorm.jax._call import MESSAGES, RUNNING, TOTAL, Arrays, Call, Y
+from pynorm.jax._norm import Norm
+from pynorm.jax._primitive import run
+from pynorm.jax._ranks import ranks_along, with_messages
+from pynorm.jax._sharding import sharded_along
 
 
 def as_array(name: str, value: Any) -> jax.Array:
@@ -29,7 +28,7 @@ def as_array(name: str, value: Any) -> jax.Array:
 
 
 def forward(
-    norm: _core.Norm,
+    norm: Norm,
     results: tuple[str, ...],
     x: Any,
     *,
@@ -41,14 +40,15 @@ def forward(
     inputs |= {name: as_array(name, value) for name, value in optional.items() if value is not None}
     for name in inputs.keys() & {*RUNNING, "fixed_scale"}:
         inputs[name] = jax.lax.stop_gradient(inputs[name])
-    call = Call(_core.xla_options(norm, inputs["x"].ndim), results)
+    options, stages = norm.for_axes(inputs["x"].ndim)
+    call = Call(options, results, stages=stages)
     if call.uses_batch_statistics and (ranks := ranks_along(axis_name)):
         is_alone = all(size == 1 for _, size in ranks)
         _check(call, inputs if is_alone else {**inputs, MESSAGES: None})
-        return _synchronized(call, ranks, inputs)
+        return _synchronized(call.but(ranks=ranks), inputs)
     _check(call, inputs)
     if "residual" in inputs:  # it shares x's gradient, whose type has the explicit sharding
-        inputs["residual"] = _sharded_like(inputs["residual"], inputs["x"])
+        inputs["residual"] = sharded_along(inputs["residual"], inputs["x"])
     return run(call, inputs)
 
 
@@ -60,43 +60,14 @@ def _check(call: Call, inputs: Arrays) -> None:
             raise ValueError(f"{option} is {result.dtype}, which needs jax_enable_x64")
 
 
-def _sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
-    own, wanted = (jax.typeof(each).sharding for each in (array, model))
-    if own.spec == wanted.spec:
-        return array
-    return jax.sharding.reshard(
-        array, (own if wanted.mesh.empty else wanted).update(spec=wanted.spec)
-    )
-
-
-def _synchronized(call: Call, ranks: Ranks, inputs: Arrays) -> Arrays:
+def _synchronized(call: Call, inputs: Arrays) -> Arrays:
     running = {name: inputs[name] for name in RUNNING if name in inputs}
-    others = varying_alike({name: array for name, array in inputs.items() if name not in running})
-    y, messages = _with_all_ranks(call.but(results=(Y,)), ranks, others)
+    others = {name: array for name, array in inputs.items() if name not in running}
+    others = with_messages(run, call, others, call.ranks)
+    results = run(call.but(results=(Y,)), others)
     if not running:
-        return {Y: y}
+        return results
     # As a rank with no samples updates them. JAX then knows them to be the same on every rank.
-    nothing = jnp.zeros((0, *y.shape[1:]), inputs["x"].dtype)
-    return {**run(call, {"x": nothing, **running, MESSAGES: messages}), Y: y}
-
-
-# A custom_vjp, since its backward pass can still name an axis of vmap.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_all_ranks(call: Call, ranks: Ranks, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
-    inputs = with_messages(run, call, inputs, ranks)
-    return run(call, inputs)[Y], inputs[MESSAGES]
-
-
-def _forward_with_all_ranks(call: Call, ranks: Ranks, inputs: Arrays) -> Any:
-    inputs = with_messages(run, call, inputs, ranks)
-    results, saved = forward_and_save(call, inputs)
-    return (results[Y], saved.pop(MESSAGES)), saved
-
-
-def _backward_with_all_ranks(call: Call, ranks: Ranks, saved: Arrays, given: Any) -> Any:
-    wanted = {name: array.dtype for name, array in saved.items() if name not in (MEAN, RSTD)}
-    inputs = with_messages(run, call.but(backward=True), {**saved, "dy": given[0]}, ranks)
-    return (gradients(call, inputs, wanted),)
-
-
-_with_all_ranks.defvjp(_forward_with_all_ranks, _backward_with_all_ranks)
+    nothing = jnp.zeros((0, *inputs["x"].shape[1:]), inputs["x"].dtype)
+    updated = run(call.but(ranks=()), {"x": nothing, **running, MESSAGES: others[MESSAGES]})
+    return {**updated, Y: results[Y]}

@@ -1,6 +1,6 @@
 """The one JAX primitive behind every call, forward or backward.
 
-Its rules for grad, vmap and several devices have a file each.
+Its rules for derivatives, vmap and several devices have a file each.
 """
 
 import functools
@@ -57,9 +57,13 @@ def _lower(context: Any, *values: Any, platform: str, call: Call, names: tuple[s
     return mlir.lower_fun(results, multiple_results=True)(context, *values)
 
 
+def may_be_partitioned(primitive: Primitive) -> None:
+    """For one that lowers to custom_partitioning. JAX has no public name for this."""
+    prim_requires_devices_during_lowering.add(primitive)
+
+
 norm_p.def_impl(functools.partial(xla.apply_primitive, norm_p))
 norm_p.def_abstract_eval(_result_types)
 mlir.register_lowering(norm_p, functools.partial(_lower, platform="cpu"), "cpu")
 mlir.register_lowering(norm_p, functools.partial(_lower, platform="CUDA"), "cuda")
-# As for any primitive that lowers to custom_partitioning. JAX has no public name for this.
-prim_requires_devices_during_lowering.add(norm_p)
+may_be_partitioned(norm_p)

@@ -1,15 +1,11 @@
 """The exchange of a batch norm whose samples lie on several devices."""
 
 from collections.abc import Callable, Hashable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from pynorm.jax._call import MESSAGES, Arrays, Call
-
-# Named axes with their sizes, which JAX no longer tells in the backward pass of a vmap.
-Ranks: TypeAlias = tuple[tuple[Hashable, int], ...]
+from pynorm.jax._call import MESSAGES, Arrays, Call, Ranks
 
 
 def ranks_along(axis_name: Hashable) -> Ranks:

@@ -41,6 +41,29 @@ def in_type(call: Call, inputs: Arrays, name: str, shape: Shape) -> NamedShardin
     return of_x.update(spec=PartitionSpec(*(None if a is None else of_x.spec[a] for a in axes)))
 
 
+def resharded(array: jax.Array, wanted: NamedSharding) -> jax.Array:
+    """Over explicit mesh axes."""
+    own = jax.typeof(array).sharding
+    if own.spec == wanted.spec:
+        return array
+    return jax.sharding.reshard(
+        array, (own if wanted.mesh.empty else wanted).update(spec=wanted.spec)
+    )
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    whole = PartitionSpec(*[None] * array.ndim)
+    return resharded(array, jax.typeof(array).sharding.update(spec=whole))
+
+
+def sharded_along(array: jax.Array, x: jax.Array) -> jax.Array:
+    """As x is, but for the axes along which it broadcasts."""
+    of_x = jax.typeof(x).sharding
+    axes = zip(of_x.spec, array.shape, x.shape, strict=True)
+    spec = PartitionSpec(*(names if own == whole else None for names, own, whole in axes))
+    return resharded(array, of_x.update(spec=spec))
+
+
 def partitioned(call: Call, names: Sequence[str], arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The call's results, with what XLA needs to know so as not to gather the arrays."""
     inputs = dict(zip(names, arrays, strict=True))

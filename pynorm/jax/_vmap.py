@@ -1,10 +1,12 @@
 """vmap: the mapped axis becomes one of x's where it can, and otherwise the handler loops."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import batching
 
 from pynorm.jax._call import Arrays, Call
@@ -18,9 +20,16 @@ def _batched(
 ) -> tuple[list[jax.Array], list[int | None]]:
     inputs = dict(zip(names, arrays, strict=True))
     mapped = {name: dim for name, dim in zip(names, dims, strict=True) if dim is not None}
-    if not mapped:
-        return [*run(call, inputs).values()], [None] * len(call.results)
+    unmapped = [name for name in call.results if mapped.keys() <= call.ignored_by(name)]
+    results = _of_each(axis, call, inputs, mapped) if len(unmapped) < len(call.results) else {}
+    if unmapped:  # one more call, since there may be no examples to take them from
+        blank = {n: jnp.zeros_like(inputs[n].sum(d, inputs[n].dtype)) for n, d in mapped.items()}
+        once = run(call.alike_along(axis.name), inputs | blank)
+        results |= {name: once[name] for name in unmapped}
+    return [results[n] for n in call.results], [None if n in unmapped else 0 for n in call.results]
 
+
+def _of_each(axis: Any, call: Call, inputs: Arrays, mapped: dict[str, int]) -> dict[str, jax.Array]:
     def stacked(name: str) -> jax.Array:
         dim = mapped.get(name)
         return batching.bdim_at_front(inputs[name], dim, axis.size, axis.explicit_mesh_axis)
@@ -32,13 +41,11 @@ def _batched(
         for name, array in inputs.items()
         if call.rows[name].rule in ("parameter", "one_scale") and name not in own
     }
-    each = {name: stacked(name) for name in names if name not in shared}
+    each = {name: stacked(name) for name in inputs if name not in shared}
     if _can_join(call, each):
-        results = _joined(call, each, shared)
-    else:
-        everything = {name: each[name] if name in each else stacked(name) for name in names}
-        results = run(call.but(repeats=call.repeats + 1), everything)
-    return [*results.values()], [0] * len(results)
+        return _joined(call, each, shared)
+    everything = {name: each[name] if name in each else stacked(name) for name in inputs}
+    return run(call.mapped_over(axis.name), everything)
 
 
 def _can_join(call: Call, each: Arrays) -> bool:
@@ -71,6 +78,30 @@ def _joined(call: Call, each: Arrays, shared: Arrays) -> dict[str, jax.Array]:
         name: jnp.expand_dims(result, replaced).squeeze(absent_axes(call.rows[name].model or name))
         for name, result in run(call, {**inputs, **shared}).items()
     }
+
+
+def by_repeating(
+    primitive: Primitive, axis: Any, arrays: Any, dims: Any, *, call: Call, types: Any, **rest: Any
+) -> tuple[list[jax.Array], list[int | None]]:
+    """The rule of the derivatives' primitives, which map the axis again when they are used."""
+    if all(dim is None for dim in dims):
+        results = primitive.bind(*arrays, call=call.alike_along(axis.name), types=types, **rest)
+        return results, [None] * len(types)
+    size, mesh_axis = axis.size, axis.explicit_mesh_axis
+    arrays = [
+        batching.bdim_at_front(*each, size, mesh_axis) for each in zip(arrays, dims, strict=True)
+    ]
+    types = tuple(unmapped_aval(size, 0, kind, mesh_axis) for kind in types)
+    results = primitive.bind(*arrays, call=call.mapped_over(axis.name), types=types, **rest)
+    return results, [0] * len(types)
+
+
+def for_each_repeat(call: Call, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` takes the call without its leading axes, and then arrays."""
+    function = functools.partial(function, call.but(repeated_axes=()))
+    for name in reversed(call.repeated_axes):
+        function = jax.vmap(function, axis_name=name)
+    return function
 
 
 batching.fancy_primitive_batchers[norm_p] = _batched

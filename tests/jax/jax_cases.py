@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support.cases import Case, dtypes_of
 
 import pynorm.jax
@@ -117,3 +118,24 @@ def verify_ranks_of_a_vmap():
         return results | {"y": results["y"].reshape(IMAGES)}
 
     problem.verify(problem.step(problem.arrays, forward))
+
+
+def mesh_of(kind=AxisType.Auto, **sizes):
+    devices = jax.devices("cpu")
+    return jax.make_mesh((*sizes.values(),), (*sizes,), (kind,) * len(sizes), devices=devices)
+
+
+def specs_of(arrays, x, *spec):
+    """What has x's axes is split as x is."""
+
+    def of(array):
+        if array.ndim != x.ndim:
+            return PartitionSpec()
+        return PartitionSpec(*(s if array.shape[a] > 1 else None for a, s in enumerate(spec)))
+
+    return jax.tree.map(of, arrays)
+
+
+def placed(problem, mesh, *spec):
+    specs = specs_of(problem.arrays, problem.arrays["x"], *spec)
+    return {n: jax.device_put(a, NamedSharding(mesh, specs[n])) for n, a in problem.arrays.items()}

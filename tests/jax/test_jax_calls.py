@@ -1,6 +1,5 @@
 """Arguments, errors, derivatives, and the process that calls run in."""
 
-import functools
 import inspect
 import os
 import runpy
@@ -129,29 +128,6 @@ def test_running_statistics_are_returned_and_never_written(platform):
 
 def cubed(x, weight=None):
     return (pynorm.jax.layer_norm(x, weight) ** 3).sum()
-
-
-@pytest.mark.parametrize("compiled", [lambda function: function, jax.jit], ids=["eager", "jit"])
-def test_other_derivatives_raise(compiled):
-    for function, message in [
-        (lambda x: jax.jvp(cubed, (x,), (x,)), "no forward-mode derivatives"),
-        (jax.jacfwd(cubed), "no forward-mode derivatives"),
-        (jax.hessian(cubed), "no forward-mode derivatives"),
-        (jax.grad(lambda x: jax.grad(cubed)(x).sum()), "no second derivatives"),
-    ]:
-        with pytest.raises(NotImplementedError, match=message):
-            compiled(function)(X)
-
-
-def test_other_derivatives_raise_across_ranks():
-    def loss(x):
-        rank = functools.partial(pynorm.jax.sync_batch_norm, axis_name="ranks", training=True)
-        return (jax.vmap(rank, axis_name="ranks")(x) ** 3).sum()
-
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jit(jax.jacfwd(loss))(X)
-    with pytest.raises(NotImplementedError, match="no second derivatives"):
-        jax.jit(jax.grad(lambda x: jax.grad(loss)(x).sum()))(X)
 
 
 @pytest.mark.parametrize(("dtype", "result"), [("int8", 1), ("float8_e4m3fn", 0)])

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from jax_cases import FORMS, IMAGES, ROWS, RUNNING, Problem
+from jax_cases import FORMS, IMAGES, ROWS, RUNNING, Problem, mesh_of, placed, specs_of
 from support.cases import Case
 
 import pynorm.jax
@@ -18,27 +18,6 @@ LARGE_MEANS = [
     Case("batch_norm", IMAGES, values=-1e6, options={"activation": "silu"}, extras=("skip",)),
     Case("batch_norm", IMAGES, "bfloat16", options={"channel_axis": -1, "dtype": "float32"}),
 ]
-
-
-def mesh_of(kind=AxisType.Auto, **sizes):
-    devices = jax.devices("cpu")
-    return jax.make_mesh((*sizes.values(),), (*sizes,), (kind,) * len(sizes), devices=devices)
-
-
-def specs_of(arrays, x, *spec):
-    """What has x's axes is split as x is."""
-
-    def of(array):
-        if array.ndim != x.ndim:
-            return P()
-        return P(*(s if array.shape[a] > 1 else None for a, s in enumerate(spec)))
-
-    return jax.tree.map(of, arrays)
-
-
-def placed(problem, mesh, *spec):
-    specs = specs_of(problem.arrays, problem.arrays["x"], *spec)
-    return {n: jax.device_put(a, NamedSharding(mesh, specs[n])) for n, a in problem.arrays.items()}
 
 
 def run_compiled(problems, arrays):

@@ -115,3 +115,24 @@ def test_the_mapped_axis_does_not_make_a_bad_call_pass():
         jax.vmap(lambda x: pynorm.jax.layer_norm(x, axis=-2))(jnp.ones((3, 4)))
     with pytest.raises(ValueError, match=r"weight has shape \(3, 4\), but must have \(4,\)"):
         jax.vmap(lambda x: pynorm.jax.layer_norm(x, jnp.ones((3, 4))))(jnp.ones((3, 4)))
+
+
+@pytest.mark.parametrize("case", [FORMS[0], FORMS[5], FORMS[8], FORMS[9], FORMS[14]], ids=str)
+def test_a_result_is_mapped_only_if_it_depends_on_what_is(platform, case):
+    problem, other = Problem(case), Problem(case.but(seed=1)).arrays
+    step = jax.jit(problem.step)
+    usual = step(problem.arrays)
+    for name, array in other.items():
+        changed = step(problem.arrays | {name: array})
+        axes = {n: None if (usual[n] == changed[n]).all() else 0 for n in usual}
+        each = jax.vmap(lambda own, name=name: problem.step(problem.arrays | {name: own}), 0, axes)
+        found = jax.jit(each)(np.stack([problem.arrays[name], array]))
+        second = {n: found[n] if axis is None else found[n][1] for n, axis in axes.items()}
+        problem.verify(second, problem.arrays | {name: array})
+
+
+def test_running_statistics_of_an_ensemble_of_none(platform):
+    def member(weight):
+        return pynorm.jax.batch_norm([[1.0], [3.0]], weight, training=True, running_mean=[0.0])[1]
+
+    np.testing.assert_allclose(jax.vmap(member, 0, None)(jnp.ones((0, 1))), [0.2])
