@@ -55,7 +55,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tiny", action="store_true", help="shrink the cases, to try out the benchmark itself")
     add("--ours", nargs="+", metavar="NAME", help="NAME@avx2 or NAME@1 sets kernels or threads")
     add("--peers", nargs="*", metavar="NAME", help="an unknown name lists the known ones")
-    add("--modes", nargs="+", choices=MODES, help="a step is both passes")
+    add(
+        "--modes",
+        nargs="+",
+        choices=MODES,
+        help="a step is both passes; a penalty is a second derivative",
+    )
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--threads", nargs="+", type=_positive, metavar="N", help="run everyone on N cores")
     add("--rounds", type=_positive, default=5, help="turns that each contender takes")

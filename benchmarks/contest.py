@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypedDict
 
 Call = Callable[[], Any]
-MODES = ("forward", "backward", "step")
+MODES = ("forward", "backward", "step", "penalty")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,10 +17,15 @@ class Passes:
     # argument is true. None where there are no gradients.
     record: Callable[[bool], Call] | None = None
     step: Call | None = None  # where a compiler takes both passes together
+    # A second derivative: with g as the gradient of sum(dy * y²) / 2 by x, those of sum(g²) / 2.
+    penalty: Call | None = None
+    planned_bytes: Callable[[str], int] | None = None  # for a mode, where a compiler plans memory
 
     def call(self, mode: str) -> Call | None:
         if mode == "forward":
             return self.forward
+        if mode == "penalty":
+            return self.penalty
         if (record := self.record) is None:
             return None
         return record(True) if mode == "backward" else self.step or (lambda: record(False)())

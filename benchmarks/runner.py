@@ -116,8 +116,13 @@ class Runner:
             order.reverse()  # so that nobody always follows the same one
         for name in order if self.suite.memory else ():
             with attempt(row, name), _setting(name):
-                figures[name]["peak_bytes"] = self.timer.memory(calls[name][0])[0]
-                if mode != "forward":
-                    record = functools.partial(entries[name][0].record, False)
-                    figures[name]["kept_bytes"] = self.timer.memory(record)[1]
+                figures[name] |= self._memory(entries[name][0], calls[name][0], mode)
         row["figures"][mode] = {n: each for n, each in figures.items() if n not in row["failures"]}
+
+    def _memory(self, passes: Passes, call: Call, mode: str) -> Figures:
+        if passes.planned_bytes:
+            return Figures(peak_bytes=passes.planned_bytes(mode))
+        figures = Figures(peak_bytes=self.timer.memory(call)[0])
+        if mode in ("backward", "step"):
+            figures["kept_bytes"] = self.timer.memory(functools.partial(passes.record, False))[1]
+        return figures

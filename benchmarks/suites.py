@@ -45,6 +45,14 @@ SUITES = {
         peers=("jax",),
         graphs=False,
     ),
+    "second-order": Suite(
+        "gradients of a gradient",
+        norms.SECOND_ORDER,
+        peers=("eager",),
+        modes=("penalty",),
+        memory=True,
+        graphs=False,
+    ),
     "threads": _Plain("all threads over one", norms.IN_CACHE, peers=("pynorm@1",)),
     "crowded": _Plain(
         "64 threads over one, on 256 KiB", norms.SMALL, ours=("pynorm@64",), peers=("pynorm@1",)

@@ -54,10 +54,12 @@ class NormContest:
         y, exact_y = (_dequantized(each) for each in (found, self._exact))
         if not (error := _accuracy.error(y, exact_y)) < _WRONG:
             raise WrongResult(f"its y is off by {error:.1e}")
-        if "dx" in found:  # not the largest difference, as ReLU's slope may go either way near 0
-            distance = np.linalg.norm(found["dx"].astype(float) - self._exact["dx"])
-            if not distance < _WRONG * np.linalg.norm(self._exact["dx"]):
-                raise WrongResult("its dx is wrong")
+        if "dx" in found:
+            _require_near("dx", found["dx"], self._exact["dx"], _WRONG)
+        if "penalty" in modes and passes.penalty:
+            bound = 1e-4 if is_ours and self.case.dtype in ("float32", "float64") else _WRONG
+            second = self._sampled(passes.penalty()["dx"])
+            _require_near("second derivative", second, self._exact_penalty, bound)
         return error
 
     def _require_bounds(self, found: dict[str, np.ndarray]) -> None:
@@ -84,6 +86,19 @@ class NormContest:
     def _exact(self) -> dict[str, np.ndarray]:
         return self._results(functions(pynorm.reference, self._sampled_case, self._inputs), True)
 
+    @functools.cached_property
+    def _exact_penalty(self) -> np.ndarray:
+        """The Hessian times the gradient, by a difference."""
+
+        def slope(x: np.ndarray) -> np.ndarray:
+            run = functools.partial(functions, pynorm.reference, self._sampled_case)
+            dy = self._inputs["dy"].astype(float) * run(self._inputs | {"x": x}).forward()
+            return run(self._inputs | {"x": x, "dy": dy}).call("step")()["dx"]
+
+        x = self._inputs["x"].astype(float)
+        step = 1e-9 * slope(x)
+        return (slope(x + step) - slope(x - step)) / 2e-9
+
     def _index(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(self._places).to(tensor.device)
 
@@ -95,6 +110,12 @@ class NormContest:
         if is_tensor:
             return as_numpy(array.detach().index_select(axis, self._index(array)))
         return np.asarray(array).take(self._places, axis)
+
+
+def _require_near(name: str, found: np.ndarray, exact: np.ndarray, bound: float) -> None:
+    """Not by the largest difference, since ReLU's slope may go either way near 0."""
+    if not (error := np.linalg.norm(found.astype(float) - exact) / np.linalg.norm(exact)) < bound:
+        raise WrongResult(f"its {name} is off by {error:.1e}")
 
 
 def _dequantized(results: dict[str, np.ndarray]) -> np.ndarray:

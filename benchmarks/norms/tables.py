@@ -128,3 +128,11 @@ GROWING = [
     *(Norm("batch_norm", (2**14 * times, 1024), axis=1) for times in (1, 10)),
 ]
 RESIDUAL = [Norm("add_layer_norm", (32768, 1024)), Norm("add_rms_norm", (16384, 4096), "bfloat16")]
+
+# A discriminator's gradient penalty, and training on forces.
+SECOND_ORDER = [
+    Norm("group_norm", (16, 64, 32, 32), axis=1, groups=8, activation="leaky_relu"),
+    Norm("group_norm", (16, 32, 32, 64), groups=8, activation="silu"),
+    Norm("layer_norm", (32768, 128)),
+    Norm("layer_norm", (2048, 512)),
+]

@@ -27,6 +27,15 @@ def _jitted(case: Norm, function: Callable[[Arrays], Any]) -> Callable[[Arrays],
         results, pullback = vjp(arrays)
         return results, pullback(incoming)
 
+    @jax.jit
+    def penalty(arrays: Arrays, dy: Any) -> Arrays:
+        def slope(learned: Arrays) -> Any:
+            y, pullback = vjp({**arrays, **learned})
+            return pullback(dy * y)[0]["x"]
+
+        found, pullback = jax.vjp(slope, {n: each for n, each in arrays.items() if n in LEARNED})
+        return {f"d{name}": each for name, each in pullback(found)[0].items()}
+
     def bind(tensors: Arrays) -> Passes:
         device = jax.devices(tensors["x"].device.type)[0]
         arrays = {name: jax.device_put(as_numpy(each), device) for name, each in tensors.items()}
@@ -37,8 +46,23 @@ def _jitted(case: Norm, function: Callable[[Arrays], Any]) -> Callable[[Arrays],
             _, pullback = ready(vjp(arrays))
             return lambda: {f"d{n}": each for n, each in ready(pull(pullback, incoming)).items()}
 
-        training = () if case.quantized else (record, lambda: ready(both(arrays, incoming)))
-        return Passes(lambda: ready(forward(arrays)), *training)
+        def planned_bytes(mode: str) -> int:
+            if mode == "forward":
+                program = forward.lower(arrays)
+            elif mode == "backward":
+                program = pull.lower(vjp(arrays)[1], incoming)
+            else:
+                program = {"step": both, "penalty": penalty}[mode].lower(arrays, incoming)
+            plan = program.compile().memory_analysis()
+            return plan.temp_size_in_bytes + plan.output_size_in_bytes
+
+        return Passes(
+            lambda: ready(forward(arrays)),
+            None if case.quantized else record,
+            lambda: ready(both(arrays, incoming)),
+            None if case.quantized or case.has_residual else lambda: ready(penalty(arrays, dy)),
+            planned_bytes,
+        )
 
     return bind
 

@@ -39,7 +39,13 @@ def _through_autograd(case: Norm, function: Any, tensors: Arrays) -> Passes | No
         gradients = partial(torch.autograd.grad, results, leaves, incoming, retain_graph=repeated)
         return lambda: dict(zip(learned, map(restored, gradients()), strict=True))
 
-    return Passes(forward, record)
+    def penalty() -> Arrays:
+        y = function(*leaves, *fixed)
+        (slope,) = torch.autograd.grad(y, leaves[0], incoming[0] * y, create_graph=True)
+        gradients = torch.autograd.grad(slope, leaves, slope.detach(), materialize_grads=True)
+        return dict(zip(learned, map(restored, gradients), strict=True))
+
+    return Passes(forward, record, penalty=None if case.has_residual else penalty)
 
 
 def ours(case: Norm) -> Callable[[Arrays], Passes | None]:

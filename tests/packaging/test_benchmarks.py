@@ -40,6 +40,8 @@ def rows_of(arguments):
         "jax --filter '^(l2|group 32 last|batch) '",
         "fused --ours pynorm pynorm.jax --peers jax --modes forward step",
         "--random 24 --ours pynorm pynorm.torch pynorm@baseline --peers floor",
+        "second-order",
+        "second-order --filter silu --ours pynorm.jax --peers jax",
         "layers --filter transposed",
         "models --modes forward",
         "gpu-models --filter 'dit|vae'",
