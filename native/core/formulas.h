@@ -49,20 +49,32 @@ struct Scaling {
   double factor;  // 1 / count, or 1 for L2
   double eps;
 
+  template <class V, class Root>
+  PYNORM_INLINE V rstd(V m2, Root root) const {
+    if (!clamped) return 1 / root(m2 * factor + eps);
+    const V norm = root(m2);
+    return 1 / (norm < eps ? eps - V{} : norm);
+  }
   PYNORM_INLINE double rstd(double m2) const {
-    if (!clamped) return 1 / sqrt(m2 * factor + eps);
-    const double norm = sqrt(m2);
-    return 1 / (norm < eps ? eps : norm);
+    return rstd(m2, [](double v) { return sqrt(v); });
   }
 
   // Backward, dx = rstd * (g - mean_g - x̂ * mean_gx) with g = dy * weight. These take the sum of g
-  // and the sum of g * x̂. A clamped norm is a constant, so it has no mean_gx.
-  PYNORM_INLINE double mean_g(double sum) const { return centred ? sum * factor : 0; }
-  PYNORM_INLINE double mean_gx(double sum, double rstd) const {
-    return clamped && rstd >= 1 / eps ? 0 : sum * factor;
+  // and the sum of g * x̂, as doubles or vectors of them.
+  template <class V>
+  PYNORM_INLINE V mean_g(V sum) const {
+    return centred ? sum * factor : V{};
+  }
+  // A clamped norm is a constant, so it has no mean_gx.
+  template <class V>
+  PYNORM_INLINE V mean_gx(V sum, V rstd) const {
+    return !clamped ? sum * factor : rstd >= 1 / eps ? V{} : sum * factor;
   }
   // A lone value is its own mean: dx is exactly zero, which rounding would miss.
-  PYNORM_INLINE double dx_gain(double rstd) const { return centred && factor == 1 ? 0 : rstd; }
+  template <class V>
+  PYNORM_INLINE V dx_gain(V rstd) const {
+    return centred && factor == 1 ? V{} : rstd;
+  }
 };
 
 PYNORM_INLINE Scaling variance_scaling(double count, double eps) {

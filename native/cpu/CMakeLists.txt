@@ -7,6 +7,12 @@ if(PYNORM_HAS_OPENMP)
   target_link_libraries(pynorm PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
+# Without the first two, GCC keeps sums on the stack while it has registers to spare. The third
+# moves a kernel's choices of prefetching and streaming out of its loops.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(gcc_tuning -fira-region=one -fno-tree-ter --param=max-unswitch-insns=120)
+endif()
+
 # The kernels are compiled once per instruction set, each into a namespace of its own.
 function(pynorm_add_isa isa)
   add_library(pynorm_${isa} OBJECT
@@ -14,7 +20,7 @@ function(pynorm_add_isa isa)
     kernels/table.cpp kernels/transpose.cpp)
   target_include_directories(pynorm_${isa} PRIVATE .. ../core ../include)
   target_compile_definitions(pynorm_${isa} PRIVATE PYNORM_ISA=${isa})
-  target_compile_options(pynorm_${isa} PRIVATE ${ARGN})
+  target_compile_options(pynorm_${isa} PRIVATE ${ARGN} ${gcc_tuning})
   target_sources(pynorm PRIVATE $<TARGET_OBJECTS:pynorm_${isa}>)
 endfunction()
 

@@ -12,7 +12,12 @@ from pynorm._ops._vjp import backward_arguments
 from pynorm._verify import _accuracy
 
 SHAPE = (3, 6, 5, 7)
-CASES = [*every_kernel(SHAPE), *every_form(SHAPE)]
+CASES = [
+    *every_kernel(SHAPE),
+    *every_form(SHAPE),
+    Case("layer_norm", (150, 77)),
+    Case("rms_norm", (40, 70, 3), options={"axis": 1}),
+]
 DIFFERENTIABLE = [case for case in CASES if not case.operator.startswith("quantized_")]
 with_gradients = pytest.mark.parametrize("call", DIFFERENTIABLE, ids=str, indirect=True)
 

@@ -6,6 +6,7 @@ from support.fused_cases import FUSED_REGIME_CASES
 from support.table import REGIME_CASES
 
 import pynorm
+from pynorm._ops._vjp import backward_arguments
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
@@ -17,6 +18,34 @@ def test_same_bits_on_any_number_of_threads(backend, set_threads, case):
         set_threads(threads)
         outcomes.append({name: bits(result) for name, result in run(backend, *call).items()})
         assert [name for name in outcomes[0] if outcomes[0][name] != outcomes[-1][name]] == []
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("layer_norm", (2000, 50)),
+        Case("rms_norm", (90, 1700), "bfloat16"),
+        Case("group_norm", (9, 60, 14, 14), options={"num_groups": 10, "activation": "relu"}),
+        Case("instance_norm", (9, 300, 7, 7)),
+    ],
+    ids=str,
+)
+def test_a_huge_value_midway_through_the_batches(backend, set_threads, case):
+    """Batches stop before it and separate steps go on, though dx has overwritten some of dy."""
+    operator, arguments, dy, _ = case.build()
+    x = arguments["x"]
+    x.flat[[x.size // 7, x.size // 2 + x.size // 11]] = 1e25
+    set_threads(1)
+    expected = verify(backend, operator, arguments, dy)
+    for threads in 1, 3, 64:  # so many share each step, and take no batches
+        set_threads(threads)
+        y, given = x.copy(), dy.copy()
+        _, stats = getattr(pynorm, operator)(**arguments | {"x": y}, out=y, return_stats=True)
+        backward = getattr(pynorm, f"{operator}_backward")
+        found = backward(given, x, stats, **backward_arguments(arguments), out=(given, None, None))
+        for name, result in {"y": y, **found._asdict()}.items():
+            assert result is None or bits(result) == bits(expected[name]), name
 
 
 @pytest.mark.parametrize("operator", ["gated_rms_norm", "add_layer_norm"])

@@ -27,14 +27,28 @@ class Job : public ChannelJob {
         p_(problem),
         reduced_(shape_.outer, units.most_channels, shape_.inner, shape_.channels * shape_.inner,
                  p_.x.dtype),
-        partials_(needs_partials(p_) * work.blocks, shape_.channels, true, workspace) {
+        partials_(needs_partials(p_) * work.blocks, shape_.channels, true, workspace),
+        count_(p_.has(Stages::frozen) ? 0 : static_cast<double>(shape_.values_per_group())) {
     reduce_parts = reduces(p_) ? reduced_.parts() : 0;
     apply_parts = p_.dx.data || p_.dskip.data ? applied_.parts() : 0;
-    slot_size = kColumnCount * units.most_channels + reduced_.sums_size();
+    slot_size = kColumnCount * column_size() + reduced_.sums_size();
+  }
+
+  bool in_batches(Task& task) const {
+    if (!takes_batches(reduced_) || !p_.dx.data) return false;
+    const auto unit = unit_of(task);
+    prepare(task);
+    Tile tile = tile_of(task, unit, false);
+    add_results(task, unit, tile);
+    const PartialSums sums = reduced_.total_in(column(task, kColumnCount));
+    tile.first = sums.first, tile.second = sums.second;
+    const bool starts = starts_block(task);
+    add_to_parameters(task, run_in_batches(kBackward, tile, task), sums, starts);
+    return task.done == unit.groups.count;
   }
 
   void prepare(const Task& task) const {
-    const auto unit = units_[task.unit];
+    const auto unit = unit_of(task);
     if (p_.mean) {
       spread(p_.mean + unit.groups.begin, task, unit, kMean);
     } else {
@@ -45,46 +59,50 @@ class Job : public ChannelJob {
   }
 
   void reduce(const Task& task, int64_t part) const {
-    const auto unit = units_[task.unit];
+    const auto unit = unit_of(task);
     reduced_.run_tile(kGradientSums, tile_of(task, unit, false), part, unit.channels.count,
                       !caching_.prefetches_units, column(task, kColumnCount));
   }
 
   void merge(const Task& task) const {
-    const auto unit = units_[task.unit];
-    if (!reduces(p_)) return conclude(task, unit, 0);
-    PartialSums sums =
+    const auto unit = unit_of(task);
+    const PartialSums weighted = weighted_sums(task);
+    if (p_.has(Stages::frozen)) {  // the statistics are constants
+      std::fill_n(weighted.first, unit.channels.count, 0.0);
+      std::fill_n(weighted.second, unit.channels.count, 0.0);
+    }
+    if (!reduces(p_)) return;
+    const PartialSums sums =
         reduced_.merged(kGradientSums, column(task, kColumnCount), unit.channels.count);
-    sums.count = static_cast<double>(shape_.values_per_group());
-    weigh(task, unit, sums);
-    if (p_.exchange) return post(weighted_sums(task, sums.count), unit);
-    conclude(task, unit, sums.count);
-    needs_partials(p_) ? add_to_partials(task, unit, sums) : write_parameters(sums, unit.channels);
+    auto weigh = [&](const double* from, double* to) {
+      kernels().weigh(from, column(task, kWeight), unit.channels.count, shape_.group_size(), to);
+    };
+    if (!p_.has(Stages::frozen))
+      weigh(sums.first, weighted.first), weigh(sums.second, weighted.second);
+    p_.exchange ? post(weighted, unit) : add_to_parameters(task, unit, sums, starts_block(task));
   }
 
   template <class TaskOf>
   void exchange(const TaskOf& task_of) const {
     if (!p_.exchange) return;
     const PartialSums sums = gather(kGradientSums);
+    count_ = sums.count;
     for (int64_t index = 0; index < units_.count; ++index) {
       const Task task = task_of(index);
       const auto unit = units_[index];
       const PartialSums all = share_of(sums, unit);
-      std::copy_n(all.first, unit.groups.count, column(task, kMeanG));
-      std::copy_n(all.second, unit.groups.count, column(task, kMeanGx));
-      conclude(task, unit, all.count);
+      std::copy_n(all.first, unit.groups.count, column(task, kSumG));
+      std::copy_n(all.second, unit.groups.count, column(task, kSumGx));
       write_parameters(reduced_.total_in(column(task, kColumnCount)), unit.channels);
     }
   }
 
   void apply(const Task& task, int64_t part) const {
-    const auto unit = units_[task.unit];
+    const auto unit = unit_of(task);
     Tile tile = tile_of(task, unit, true);
-    tile.gain = column(task, kGain);
-    tile.mean_g = column(task, kMeanG);
-    tile.mean_gx = column(task, kMeanGx);
-    tile.dx = output(tile, operand(p_.dx, task, unit), caching_, p_.accumulate_dx);
-    tile.dskip = output(tile, operand(p_.dskip, task, unit), caching_, p_.accumulate_dskip);
+    add_results(task, unit, tile);
+    tile.sum_g = column(task, kSumG), tile.sum_gx = column(task, kSumGx);
+    tile.scaling = p_.scaling(count_);
     applied_.run_tile(kInputGradient, tile, part, unit.channels.count,
                       !caching_.holds_unit || !reduces(p_));
   }
@@ -104,49 +122,29 @@ class Job : public ChannelJob {
     return tile;
   }
 
-  // Each group's Σ g and Σ g * x̂, which hold the weight. conclude() makes means of them in place.
-  PartialSums weighted_sums(const Task& task, double count) const {
-    return {column(task, kMeanG), column(task, kMeanGx), count};
+  void add_results(const Task& task, const ChannelUnits::Unit& unit, Tile& tile) const {
+    tile.pipeline = pipeline_for_tiles(p_);
+    tile.gain = tile.rstd;
+    tile.dx = output(tile, operand(p_.dx, task, unit), caching_, p_.accumulate_dx);
+    tile.dskip = output(tile, operand(p_.dskip, task, unit), caching_, p_.accumulate_dskip);
   }
 
-  void weigh(const Task& task, const ChannelUnits::Unit& unit, const PartialSums& sums) const {
-    const double* weight = column(task, kWeight);
-    const PartialSums weighted = weighted_sums(task, sums.count);
-    const int64_t size = shape_.group_size();
-    for (int64_t group = 0; group < unit.groups.count; ++group) {
-      double g = 0, gx = 0;
-      for (int64_t c = group * size; c < (group + 1) * size; ++c) {
-        g += weight[c] * sums.first[c];
-        gx += weight[c] * sums.second[c];
-      }
-      weighted.first[group] = g, weighted.second[group] = gx;
-    }
+  // For each channel, its group's Σ g and Σ g * x̂, which hold the weight.
+  PartialSums weighted_sums(const Task& task) const {
+    return {column(task, kSumG), column(task, kSumGx), count_};
   }
 
-  // Finds gain, mean_g and mean_gx. Frozen statistics are constants, and have neither mean.
-  void conclude(const Task& task, const ChannelUnits::Unit& unit, double count) const {
-    const bool is_frozen = p_.has(Stages::frozen);
-    const Scaling scaling = p_.scaling(is_frozen ? 0 : count);
-    const double* rstd = p_.rstd + unit.groups.begin;
-    double *gain = column(task, kGain), *mean_g = column(task, kMeanG),
-           *mean_gx = column(task, kMeanGx);
-    for (int64_t group = 0; group < unit.groups.count; ++group) {
-      gain[group] = scaling.dx_gain(rstd[group]);
-      mean_g[group] = is_frozen ? 0 : scaling.mean_g(mean_g[group]);
-      mean_gx[group] = is_frozen ? 0 : scaling.mean_gx(mean_gx[group], rstd[group]);
-    }
-    for (Column which : {kGain, kMeanG, kMeanGx}) spread(column(task, which), task, unit, which);
-  }
+  static bool starts_block(const Task& task) { return task.is_first && task.done == 0; }
 
-  void add_to_partials(const Task& task, const ChannelUnits::Unit& unit,
-                       const PartialSums& sums) const {
-    if (task.is_first) partials_.clear(task.block, {0, shape_.channels});
+  void add_to_parameters(const Task& task, const ChannelUnits::Unit& unit, const PartialSums& sums,
+                         bool starts) const {
+    if (!needs_partials(p_)) return write_parameters(sums, unit.channels);
+    if (starts) partials_.clear(task.block, {0, shape_.channels});
     int64_t first = unit.channels.begin % shape_.channels;
     for (int64_t done = 0; done < unit.channels.count; first = 0) {
       const int64_t count = std::min(unit.channels.count - done, shape_.channels - first);
-      PartialSums block{partials_.dbias(task.block) + first, partials_.dweight(task.block) + first,
-                        0};
-      absorb(kGradientSums, block, {sums.first + done, sums.second + done, 0}, count);
+      kernels().add_into(sums.first + done, partials_.dbias(task.block) + first, count);
+      kernels().add_into(sums.second + done, partials_.dweight(task.block) + first, count);
       done += count;
     }
   }
@@ -167,6 +165,7 @@ class Job : public ChannelJob {
   const ChannelBackward& p_;
   TileGrid reduced_;
   GradientPartials partials_;
+  mutable double count_;  // of the values behind a statistic, which the ranks' exchange adds up
 };
 
 }  // namespace

@@ -19,12 +19,26 @@ class Job : public ChannelJob {
                  shape_.channels * shape_.inner, p_.x.dtype) {
     reduce_parts = p_.has(Stages::frozen) ? 0 : reduced_.parts();
     apply_parts = applied_.parts();
-    slot_size = kGain * units.most_channels + reduced_.sums_size();
+    slot_size = kSumG * column_size() + reduced_.sums_size();
+  }
+
+  bool in_batches(Task& task) const {
+    if (!takes_batches(reduced_)) return false;
+    const auto unit = unit_of(task);
+    read_parameters(task, unit);
+    Tile tile = tile_with_statistics(task);
+    tile.x = operand(p_.x, task, unit), tile.skip = operand(p_.skip, task, unit);
+    tile.y = output(tile, operand(p_.y, task, unit), caching_);
+    const PartialSums moments = reduced_.total_in(sums(task));
+    tile.first = moments.first, tile.second = moments.second;
+    tile.found_rstd = column(task, kRstd), tile.negligible_variance = p_.eps;
+    publish(task, run_in_batches(kForward, tile, task).groups, moments);
+    return task.done == unit.groups.count;
   }
 
   void reduce(const Task& task, int64_t part) const {
-    const auto unit = units_[task.unit];
-    Tile tile(task.memory, caching_.is_large);
+    const auto unit = unit_of(task);
+    Tile tile(task.memory, caching_.is_near);
     tile.x = operand(p_.x, task, unit);
     tile.negligible_variance = p_.eps;
     if (p_.has(Stages::uncentred_groups)) tile.form = Form::uncentred;
@@ -33,7 +47,7 @@ class Job : public ChannelJob {
   }
 
   void merge(const Task& task) const {
-    const auto unit = units_[task.unit];
+    const auto unit = unit_of(task);
     if (p_.has(Stages::frozen)) {  // a variance is the m2 of a count of 1
       const PartialSums running{sums(task), sums(task) + unit.groups.count, 1};
       read_doubles(p_.running_mean, unit.groups, running.first);
@@ -55,7 +69,7 @@ class Job : public ChannelJob {
   }
 
   void apply(const Task& task, int64_t part) const {
-    const auto unit = units_[task.unit];
+    const auto unit = unit_of(task);
     Tile tile = tile_with_statistics(task);
     tile.x = operand(p_.x, task, unit, true);
     tile.skip = operand(p_.skip, task, unit, true);
@@ -65,22 +79,28 @@ class Job : public ChannelJob {
   }
 
  private:
-  double* sums(const Task& task) const { return column(task, kGain); }
+  double* sums(const Task& task) const { return column(task, kSumG); }
 
   void conclude(const Task& task, const ChannelUnits::Unit& unit,
                 const PartialSums& moments) const {
-    const Span groups = unit.groups;
     double* rstd = column(task, kRstd);
-    if (!p_.has(Stages::frozen) && moments.count > 0) update_running(groups, moments, rstd);
-    kernels().rstd(p_.scaling(moments.count), moments.second, rstd, groups.count);
-    if (p_.mean) std::copy_n(moments.first, groups.count, p_.mean + groups.begin);
-    if (p_.rstd) std::copy_n(rstd, groups.count, p_.rstd + groups.begin);
-    for (int64_t i = 0; p_.variance && i < groups.count; ++i) {
-      p_.variance[groups.begin + i] = moments.count == 0 ? 0 : moments.second[i] / moments.count;
-    }
+    kernels().rstd(p_.scaling(moments.count), moments.second, rstd, unit.groups.count);
+    publish(task, unit.groups, moments);
     spread(moments.first, task, unit, kMean);
     spread(rstd, task, unit, kRstd);
     read_parameters(task, unit);
+  }
+
+  // Writes the statistics that the caller wants, with each group's rstd from its column.
+  void publish(const Task& task, Span groups, const PartialSums& moments) const {
+    if (!p_.has(Stages::frozen) && moments.count > 0) {
+      update_running(groups, moments, column(task, kMean));
+    }
+    if (p_.mean) std::copy_n(moments.first, groups.count, p_.mean + groups.begin);
+    if (p_.rstd) std::copy_n(column(task, kRstd), groups.count, p_.rstd + groups.begin);
+    for (int64_t i = 0; p_.variance && i < groups.count; ++i) {
+      p_.variance[groups.begin + i] = moments.count == 0 ? 0 : moments.second[i] / moments.count;
+    }
   }
 
   void update_running(Span channels, const PartialSums& moments, double* scratch) const {

@@ -13,7 +13,7 @@ class ChannelJob : public OptionalSteps {
 
  protected:
   // A slot starts with these arrays, each with a value per channel.
-  enum Column { kMean, kRstd, kWeight, kBias, kGain, kMeanG, kMeanGx, kColumnCount };
+  enum Column { kMean, kRstd, kWeight, kBias, kSumG, kSumGx, kColumnCount };
 
   ChannelJob(const ChannelProblem& problem, const ChannelUnits& units, const Schedule& schedule,
              int arrays_read, Workspace& workspace)
@@ -30,8 +30,36 @@ class ChannelJob : public OptionalSteps {
     }
   }
 
-  double* column(const Task& task, int which) const {
-    return task.slot + which * units_.most_channels;
+  // What is left of a task's unit.
+  ChannelUnits::Unit unit_of(const Task& task) const {
+    const auto unit = units_[task.unit];
+    return units_.part_of(unit, Span{0, unit.groups.count}.from(task.done));
+  }
+
+  // Each has room for a last vector that starts anywhere.
+  int64_t column_size() const { return units_.most_channels + 8; }
+  double* column(const Task& task, int which) const { return task.slot + which * column_size(); }
+
+  // They need whole groups of whole rows in one tile, and a plain kernel.
+  bool takes_batches(const TileGrid& reduced) const {
+    constexpr Stages kTaken =
+        without(kChannelDriverStages, Stages::exchange | Stages::uncentred_groups) |
+        plain_stage(Form::channel);
+    return reduced.has_whole_rows() && shape_.outer == 1 && shape_.inner > 1 &&
+           caching_.holds_unit && units_.most_channels <= kMaxStatistics &&
+           is_within(problem_.pipeline.stages, kTaken);
+  }
+
+  // Runs kForward or kBackward on a tile that has a unit's operands, and returns the finished part.
+  ChannelUnits::Unit run_in_batches(Operation operation, Tile& tile, Task& task) const {
+    const auto unit = unit_of(task);
+    tile.rows = unit.channels.count, tile.width = shape_.inner, tile.group = shape_.group_size();
+    tile.for_each_operand(
+        [&](Operand& operand) { operand.row_stride = tile.width * size_of(operand.dtype); });
+    tile.scaling = problem_.scaling(static_cast<double>(shape_.values_per_group()));
+    plan_batches(tile);
+    task.done = cpu::run_in_batches(operation, tile) / tile.group;
+    return units_.part_of(unit, {0, task.done});
   }
 
   void read_parameters(const Task& task, const ChannelUnits::Unit& unit) const {
@@ -63,9 +91,10 @@ class ChannelJob : public OptionalSteps {
   }
 
   Tile tile_with_statistics(const Task& task) const {
-    Tile tile(task.memory, caching_.is_large);
+    Tile tile(task.memory, caching_.is_near);
     tile.form = Form::channel;
     tile.pipeline = pipeline_for_tiles(problem_);
+    tile.pipeline.stages = without(tile.pipeline.stages, Stages::frozen);  // only dx heeds it
     tile.mean = column(task, kMean);
     tile.rstd = column(task, kRstd);
     tile.channel_weight = column(task, kWeight);

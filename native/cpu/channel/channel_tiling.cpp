@@ -38,9 +38,9 @@ int64_t rows_to_fold(const Tile& tile) {
   return fold;
 }
 
-void look_ahead(Tile& tile, bool inputs_too) {
+void look_ahead(Operation operation, Tile& tile, bool inputs_too) {
   look_ahead_in_output(tile, tile.y), look_ahead_in_output(tile, tile.dx);
-  if (inputs_too) look_ahead_in_inputs(tile);
+  if (inputs_too) look_ahead_in_inputs(operation, tile);
 }
 
 // Runs an operation across a tile whose statistics each own `inner` neighbouring columns. The
@@ -50,7 +50,7 @@ void run_on_lanes(Operation operation, Tile& tile, int64_t inner, bool from_memo
   tile.rows /= fold;
   tile.width *= fold;
   tile.for_each_operand([&](Operand& operand) { operand.row_stride *= fold; });
-  look_ahead(tile, from_memory);
+  look_ahead(operation, tile, from_memory);
   if (fold == 1 && inner == 1) return run(operation, tile);
 
   static_assert(std::extent_v<decltype(KernelMemory::per_lane)> == std::size(kStatisticInputs));
@@ -64,7 +64,7 @@ void run_on_lanes(Operation operation, Tile& tile, int64_t inner, bool from_memo
   }
   if (!tile.first) return run(operation, tile);
 
-  // A reduction has no gain, mean_g or mean_gx, which leaves room for its results.
+  // A reduction has no sum_g or sum_gx, which leaves room for its results.
   PartialSums result{tile.first, tile.second, 0};
   tile.first = unused[0];
   tile.second = unused[1];
@@ -90,7 +90,7 @@ ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_
   int64_t most = std::max(kRunBytes, bytes_per_unit(bytes, kUnitsForAnyTeam) /
                                          std::max<int64_t>(shape_.outer, 1)) /
                  run;
-  most = std::min(most, kNearChannels / shape_.group_size());
+  most = std::min(most, (shape_.outer == 1 ? kMaxStatistics : kNearChannels) / shape_.group_size());
   // With nothing to reduce it is wide, and threads share its parts in memory order. The operators
   // before and after do the same, so each thread finds its values in its own cache.
   if (!reduces && shape_.outer > 1) most = kGroupsInOnePass;
@@ -110,6 +110,13 @@ ChannelUnits::Unit ChannelUnits::operator[](int64_t unit) const {
   return {{first, within.count},
           {first * size, within.count * size},
           (sample * shape_.outer * shape_.channels + within.begin * size) * shape_.inner};
+}
+
+ChannelUnits::Unit ChannelUnits::part_of(const Unit& unit, Span groups) const {
+  const int64_t size = shape_.group_size();
+  return {{unit.groups.begin + groups.begin, groups.count},
+          {unit.channels.begin + groups.begin * size, groups.count * size},
+          unit.offset + groups.begin * size * shape_.inner};
 }
 
 TileGrid::TileGrid(int64_t outer, int64_t channels, int64_t inner, int64_t outer_stride,
@@ -180,7 +187,7 @@ void TileGrid::run_tile(Operation operation, Tile tile, int64_t part, int64_t ch
     tile.second = results.second + first;
   }
   if (across_) return run_on_lanes(operation, tile, inner.count, from_memory);
-  look_ahead(tile, from_memory);
+  look_ahead(operation, tile, from_memory);
   run(operation, tile);
 }
 

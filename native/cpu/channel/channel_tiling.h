@@ -28,6 +28,7 @@ class ChannelUnits {
   // Without `reduces` there is one pass, and nothing to keep in cache for a second.
   ChannelUnits(const ChannelProblem& problem, bool reduces);
   Unit operator[](int64_t unit) const;
+  Unit part_of(const Unit& unit, Span groups) const;
 
   int64_t count, most_groups, most_channels, unit_bytes, bytes, effort;
 
@@ -52,6 +53,9 @@ class TileGrid {
   // the prefetch distances are replaced by ones within the tile.
   void run_tile(Operation operation, Tile tile, int64_t part, int64_t channels, bool from_memory,
                 double* sums = nullptr) const;
+
+  // Whether a channel's values are one row of one tile.
+  bool has_whole_rows() const { return !across_ && outer_ == 1 && segments_ == 1; }
 
   // Merges the segments into the first.
   PartialSums merged(Operation operation, double* sums, int64_t channels) const;

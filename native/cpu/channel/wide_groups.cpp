@@ -15,7 +15,7 @@ constexpr int64_t kSliceChannels = 512;
 struct SliceMemory {
   KernelMemory kernel;
   double mean[kSliceChannels], rstd[kSliceChannels], weight[kSliceChannels], bias[kSliceChannels];
-  double gain[kSliceChannels], mean_g[kSliceChannels], mean_gx[kSliceChannels];
+  double sum_g[kSliceChannels], sum_gx[kSliceChannels];
   double dbias[kSliceChannels], dweight[kSliceChannels];
 };
 
@@ -71,7 +71,7 @@ class Slices {
   }
 
   Tile tile_of_x(const Slice& slice) const {
-    Tile tile(&memory(slice).kernel, caching_.is_large);
+    Tile tile(&memory(slice).kernel, caching_.is_near);
     tile.x = operand(p_.x, slice);
     tile.negligible_variance = p_.eps;
     return tile;
@@ -228,11 +228,10 @@ void solve_in_slices(const ChannelBackward& p, Workspace& workspace) {
   slices.for_each([&](const Slices::Slice& slice) {
     SliceMemory& m = slices.memory(slice);
     const SliceSums& all = parts[slice.statistic * pieces];
-    const double rstd = p.rstd[slice.statistic];
     Tile tile = tile_of(slice);
-    tile.gain = Slices::spread(scaling.dx_gain(rstd), slice, m.gain);
-    tile.mean_g = Slices::spread(scaling.mean_g(all.g), slice, m.mean_g);
-    tile.mean_gx = Slices::spread(scaling.mean_gx(all.gx, rstd), slice, m.mean_gx);
+    tile.gain = tile.rstd, tile.scaling = scaling;
+    tile.sum_g = Slices::spread(all.g, slice, m.sum_g);
+    tile.sum_gx = Slices::spread(all.gx, slice, m.sum_gx);
     tile.dx = slices.result(tile, p.dx, slice, p.accumulate_dx);
     tile.dskip = slices.result(tile, p.dskip, slice, p.accumulate_dskip);
     slices.apply(kInputGradient, tile, slice);

@@ -19,10 +19,10 @@ int64_t set_count(const FeatureBackward& p) {
   return p.has(Stages::parameter_sets) ? p.shape.outer : 1;
 }
 
-// Whether the pass that writes dx also sums the parameters' gradients, which saves them a pass of
-// their own. Narrow rows are faster in that pass, whose sums stay in registers.
+// Along rows, the pass that writes dx also sums the parameters' gradients, which saves them a pass
+// of their own. It does so even if dx is not wanted, for the same bits.
 bool sums_with_dx(const FeatureBackward& p) {
-  return wants_parameters(p) && wants_inputs(p) && p.shape.rows && p.shape.reduced >= 64;
+  return wants_parameters(p) && (p.shape.rows || NarrowColumns::suits(p.shape));
 }
 
 // Whether an activation's slope is better kept from the first pass than found again in the next.
@@ -31,8 +31,7 @@ bool would_keep_dz(const FeatureBackward& p) {
          cost_of(p.pipeline.stages & kActivations) > 1;
 }
 
-// A slot holds a unit's gain, then its two sums for each segment; the first become mean_g and
-// mean_gx.
+// A slot holds a unit's two sums for each segment, and the first take the others.
 //
 // Where a set of parameters has too few rows to afford partial sums as long as a row, one thread
 // takes each segment down all of them, so its sums are whole and go straight to dweight and dbias.
@@ -56,7 +55,7 @@ class Job : public OptionalSteps {
         keeps_dz_(would_keep_dz(p_) && schedule.by_unit) {
     if (sums_with_dx(p_) && p_.x.dtype != DType::float64) {
       recent_by_thread_ = schedule.by_unit || by_segment_;
-      recent_stride_ = ceil_div(by_segment_ ? applied_.length : p_.shape.reduced, 16) * 16;
+      recent_stride_ = (by_segment_ ? 1 : applied_.pieces) * recent_part();
       recent_ = workspace.take<float>((recent_by_thread_ ? schedule.threads : work.blocks) * 2 *
                                       recent_stride_);
     }
@@ -65,16 +64,30 @@ class Job : public OptionalSteps {
     slot_size = tiling.slot_size(reduce_parts) + tiling.size_of_parameters();
   }
 
+  bool in_batches(Task& task) const {
+    if (!tiling_.takes_batches() || !wants_inputs(p_)) return false;
+    const auto unit = tiling_.unit(task);
+    const Span row = tiling_.segments[0];
+    Tile tile = tile_of(task, unit, row);
+    add_results(unit, row, tile);
+    if (wants_parameters(p_)) open_parameter_sums(task, 0, tile);
+    plan_batches(tile);
+    task.done = run_in_batches(kBackward, tile);
+    if (task.done < tile.rows) return false;
+    close_parameter_sums(task, row, tile);
+    return true;
+  }
+
   void prepare(const Task& task) const {
     if (!tiling_.per_statistic) return;
-    tiling_.read_parameters(tiling_.unit(task.unit), task.slot + slot_size);
+    tiling_.read_parameters(tiling_.unit(task), task.slot + slot_size);
   }
 
   void reduce(const Task& task, int64_t part) const {
-    const auto unit = tiling_.unit(task.unit);
+    const auto unit = tiling_.unit(task);
     const Span segment = tiling_.segments[part];
     Tile tile = tile_of(task, unit, segment);
-    if (!caching_.prefetches_units) look_ahead_in_inputs(tile);
+    if (!caching_.prefetches_units) look_ahead_in_inputs(kGradientSums, tile);
     const PartialSums sums = tiling_.sums_in(task.slot, part);
     tile.first = sums.first;
     tile.second = sums.second;
@@ -83,34 +96,25 @@ class Job : public OptionalSteps {
 
   void merge(const Task& task) const {
     if (reduce_parts == 0) return;
-    const auto unit = tiling_.unit(task.unit);
+    const auto unit = tiling_.unit(task);
     PartialSums total = tiling_.sums_in(task.slot, 0);
     for (int64_t part = 1; part < reduce_parts; ++part) {
       absorb(kGradientSums, total, tiling_.sums_in(task.slot, part), unit.statistics());
     }
     if (tiling_.per_statistic) write_and_weigh(task, unit, total);
-    const Scaling scaling = p_.scaling;
-    const double* rstd = p_.rstd + unit.first_statistic;
-    for (int64_t i = 0; i < unit.statistics(); ++i) {
-      task.slot[i] = scaling.dx_gain(rstd[i]);
-      total.first[i] = scaling.mean_g(total.first[i]);
-      total.second[i] = scaling.mean_gx(total.second[i], rstd[i]);
-    }
   }
 
   void apply(const Task& task, int64_t part) const {
-    const auto unit = tiling_.unit(task.unit);
+    const auto unit = tiling_.unit(task);
     const Span segment = applied_[part];
     Tile tile = tile_of(task, unit, segment);
-    if (!caching_.holds_unit || !wants_inputs(p_)) look_ahead_in_inputs(tile);
-    if (wants_parameters(p_)) open_parameter_sums(task, segment, tile);
+    if (!caching_.holds_unit || !wants_inputs(p_)) look_ahead_in_inputs(kInputGradient, tile);
+    if (wants_parameters(p_)) open_parameter_sums(task, part, tile);
     if (wants_parameters(p_) && !sums_with_dx(p_)) {  // first: dx may overwrite dy
-      columns_.run(kParameterSums, tile, task.thread);
-      tile.dweight = tile.dbias = nullptr;
+      run(kParameterSums, tile);
     }
-    if (wants_inputs(p_)) write_dx(task, unit, segment, tile);
-    if (recent_) empty_recent_sums(task, tile);
-    if (by_segment_ && task.is_last) write_parameters(task.thread, task.block, segment);
+    if (wants_inputs(p_) || sums_with_dx(p_)) write_dx(task, unit, segment, tile);
+    close_parameter_sums(task, segment, tile);
   }
 
   void finish() const {
@@ -123,16 +127,19 @@ class Job : public OptionalSteps {
   int64_t reduce_parts, apply_parts, slot_size;
 
  private:
-  Tile tile_of(const Task& task, const FeatureTiling::Unit& unit, Span segment) const {
+  // For each statistic of a tile.
+  static const double* all(int value) {
     static_assert(kMaxStatistics <= kMaxSegment);
+    return static_cast<const double*>(constant(value, DType::float64).data);
+  }
+
+  Tile tile_of(const Task& task, const FeatureTiling::Unit& unit, Span segment) const {
     Tile tile = tiling_.tile(unit, segment, task.memory, caching_, sums_dbias(p_));
     tile.x = tiling_.operand(p_.x, unit, segment);
     tile.dy = tiling_.operand(p_.dy, unit, segment);
-    auto all = [](int value) {
-      return static_cast<const double*>(constant(value, DType::float64).data);
-    };
     tile.mean = p_.mean ? p_.mean + unit.first_statistic : all(0);
     tile.rstd = p_.has(Stages::from_output) ? all(1) : p_.rstd + unit.first_statistic;
+    tile.gain = p_.rstd + unit.first_statistic;
     tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
     tile.bias = bias_.segment(unit.outer.begin, segment, task.thread);
     if (tiling_.per_statistic) tiling_.use_parameters(task.slot + slot_size, tile);
@@ -152,49 +159,58 @@ class Job : public OptionalSteps {
       sums.first[i] *= weight[i], sums.second[i] *= weight[i];
   }
 
-  void write_dx(const Task& task, const FeatureTiling::Unit& unit, Span segment, Tile& tile) const {
-    if (caching_.prefetches_units) {
-      tile.x.ahead = tiling_.to_next(p_.x, unit);
-      tile.dy.ahead = tiling_.to_next(p_.dy, unit);
-      tile.gate.ahead = tiling_.to_next(p_.gate, unit);
-    }
+  void add_results(const FeatureTiling::Unit& unit, Span segment, Tile& tile) const {
     tile.dtotal = tiling_.operand(p_.dtotal, unit, segment);
-    if (tile.dtotal.data) tile.dtotal.ahead = lookahead(tile, tile.dtotal);
     auto result = [&](const FeatureOperand& array, bool accumulate) {
       return output(tile, tiling_.operand(array, unit, segment), caching_, accumulate);
     };
     tile.dx = result(p_.dx, p_.accumulate_dx);
     if (p_.dx_copy.data) tile.dx_copy = result(p_.dx_copy, false);
     if (p_.dgate.data) tile.dgate = result(p_.dgate, p_.accumulate_dgate);
+  }
+
+  void write_dx(const Task& task, const FeatureTiling::Unit& unit, Span segment, Tile& tile) const {
+    if (caching_.prefetches_units) {
+      tile.x.ahead = tiling_.to_next(p_.x, unit);
+      tile.dy.ahead = tiling_.to_next(p_.dy, unit);
+      tile.gate.ahead = tiling_.to_next(p_.gate, unit);
+    }
+    add_results(unit, segment, tile);
+    if (tile.dtotal.data) tile.dtotal.ahead = lookahead(tile, tile.dtotal);
     look_ahead_in_output(tile, tile.dx);
-    const PartialSums merged = tiling_.sums_in(task.slot, 0);
-    tile.gain = task.slot;
-    tile.mean_g = merged.first;
-    tile.mean_gx = merged.second;
+    tile.sum_g = reduce_parts ? tiling_.sums_in(task.slot, 0).first : all(0);
+    tile.sum_gx = reduce_parts ? tiling_.sums_in(task.slot, 0).second : all(0);
     columns_.run(kInputGradient, tile, task.thread);
   }
 
-  void open_parameter_sums(const Task& task, Span segment, Tile& tile) const {
+  // Whole cache lines, with room for a last vector that starts anywhere.
+  int64_t recent_part() const { return (ceil_div(applied_.length, 16) + 1) * 16; }
+
+  void open_parameter_sums(const Task& task, int64_t part, Tile& tile) const {
     const int64_t block = by_segment_ ? task.thread : task.block;
-    const int64_t offset = by_segment_ ? 0 : segment.begin;
-    if (task.is_first) partials_.clear(block, {offset, segment.count});
-    tile.dweight = partials_.dweight(block) + offset;
-    if (sums_dbias(p_)) tile.dbias = partials_.dbias(block) + offset;
+    const Span span{by_segment_ ? 0 : applied_[part].begin, applied_[part].count};
+    const bool starts = task.is_first && task.done == 0;
+    if (starts) partials_.clear(block, span);
+    tile.dweight = partials_.dweight(block) + span.begin;
+    if (sums_dbias(p_)) tile.dbias = partials_.dbias(block) + span.begin;
     if (!recent_) return;
-    tile.recent_dweight =
-        recent_ + (recent_by_thread_ ? task.thread : task.block) * 2 * recent_stride_ + offset;
+    tile.earlier_rows = task.done;
+    tile.recent_dweight = recent_ + (by_segment_ ? 0 : part * recent_part()) +
+                          (recent_by_thread_ ? task.thread : task.block) * 2 * recent_stride_;
     tile.recent_dbias = tile.recent_dweight + recent_stride_;
-    if (!task.is_first) return;
-    std::fill_n(tile.recent_dweight, segment.count, 0.0f);
-    if (sums_dbias(p_)) std::fill_n(tile.recent_dbias, segment.count, 0.0f);
+    if (!starts) return;
+    std::fill_n(tile.recent_dweight, recent_part(), 0.0f);
+    if (sums_dbias(p_)) std::fill_n(tile.recent_dbias, recent_part(), 0.0f);
   }
 
-  // At the same rows whatever the threads, since that decides how the sums are rounded.
-  void empty_recent_sums(const Task& task, const Tile& tile) const {
-    const int64_t units = std::max<int64_t>(kMostRecentRows / tiling_.inners.length, 1);
-    if (!task.is_last && (task.unit + 1) % units != 0) return;
-    kernels().empty_into(tile.recent_dweight, tile.dweight, tile.width);
-    if (tile.dbias) kernels().empty_into(tile.recent_dbias, tile.dbias, tile.width);
+  void close_parameter_sums(const Task& task, Span segment, const Tile& tile) const {
+    // At the same rows whatever the threads, since that decides how the sums are rounded.
+    const int64_t units = std::max<int64_t>(kMostRecentRows / tiling_.unit_statistics, 1);
+    if (recent_ && (task.is_last || (task.unit + 1) % units == 0)) {
+      kernels().empty_into(tile.recent_dweight, tile.dweight, segment.count);
+      if (tile.dbias) kernels().empty_into(tile.recent_dbias, tile.dbias, segment.count);
+    }
+    if (by_segment_ && task.is_last) write_parameters(task.thread, task.block, segment);
   }
 
   // The sums of `span` start at `offset` in their block.

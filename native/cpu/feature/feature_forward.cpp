@@ -50,8 +50,27 @@ class Job : public OptionalSteps {
     }
   }
 
+  bool in_batches(Task& task) const {
+    // An RMS norm with a bias has the moments of one form and the result of another.
+    const bool has_two_forms = p_.bias.data && !p_.scaling.centred;
+    if (!tiling_.takes_batches() || p_.residual.data || quantizer_ || has_two_forms) return false;
+    const auto unit = tiling_.unit(task);
+    const Span row = tiling_.segments[0];
+    Tile tile = tiling_.tile(unit, row, task.memory, caching_);
+    tile.x = tiling_.operand(p_.x, unit, row);
+    tile.y = {tiling_.operand(p_.y, unit, row), streams_y_};
+    tile.weight = weight_.segment(unit.outer.begin, row, task.thread);
+    tile.bias = bias_.segment(unit.outer.begin, row, task.thread);
+    tile.negligible_variance = negligible_variance(p_.scaling, p_.shape.reduced);
+    if (p_.mean) tile.first = p_.mean + unit.first_statistic;
+    if (p_.rstd) tile.found_rstd = p_.rstd + unit.first_statistic;
+    plan_batches(tile);
+    task.done = run_in_batches(kForward, tile);
+    return task.done == tile.rows;
+  }
+
   void reduce(const Task& task, int64_t part) const {
-    const auto unit = tiling_.unit(task.unit);
+    const auto unit = tiling_.unit(task);
     const Span segment = tiling_.segments[part];
     Tile tile = tiling_.tile(unit, segment, task.memory, caching_);
     tile.pipeline.stages = tile.pipeline.stages & Stages::gate_x;  // the others come later
@@ -59,7 +78,7 @@ class Job : public OptionalSteps {
     if (p_.residual.data) add_residual(task, unit, segment, tile);
     tile.x = source(task, unit, segment);
     if (!caching_.prefetches_units) {
-      if (!p_.residual.data) look_ahead_in_inputs(tile);
+      if (!p_.residual.data) look_ahead_in_inputs(kMoments, tile);
     } else if (p_.residual.data) {
       tile.x.ahead = to_next(p_.residual, tile.x, unit, segment);
     }
@@ -71,7 +90,7 @@ class Job : public OptionalSteps {
   }
 
   void merge(const Task& task) const {
-    const auto unit = tiling_.unit(task.unit);
+    const auto unit = tiling_.unit(task);
     const int64_t count = unit.statistics();
     PartialSums total = tiling_.sums_in(task.slot, 0);
     for (int64_t part = 1; part < reduce_parts; ++part) {
@@ -86,7 +105,7 @@ class Job : public OptionalSteps {
   }
 
   void apply(const Task& task, int64_t part) const {
-    const auto unit = tiling_.unit(task.unit);
+    const auto unit = tiling_.unit(task);
     if (!quantizer_) {
       const Span segment = applied_[part];
       return normalize(task, unit, segment, {tiling_.operand(p_.y, unit, segment), streams_y_});
@@ -110,7 +129,7 @@ class Job : public OptionalSteps {
       tile.x.ahead = to_next(p_.x, tile.x, unit, segment);
       tile.gate.ahead = tiling_.to_next(p_.gate, unit);
     }
-    if (!caching_.holds_unit) look_ahead_in_inputs(tile);
+    if (!caching_.holds_unit) look_ahead_in_inputs(kNormalize, tile);
     tile.y = out;
     tile.weight = weight_.segment(unit.outer.begin, segment, task.thread);
     tile.bias = bias_.segment(unit.outer.begin, segment, task.thread);
@@ -156,7 +175,7 @@ class Job : public OptionalSteps {
                     Tile tile) const {
     tile.x = tiling_.operand(p_.x, unit, segment);
     tile.residual = tiling_.operand(p_.residual, unit, segment);
-    look_ahead_in_inputs(tile);
+    look_ahead_in_inputs(kAdd, tile);
     tile.total = {tiling_.operand(p_.total, unit, segment), totals_ != nullptr};
     look_ahead_in_output(tile, tile.total);
     if (totals_) tile.kept_total = source(task, unit, segment);

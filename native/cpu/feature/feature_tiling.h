@@ -5,6 +5,7 @@
 #include "cpu/runtime/caching.h"
 #include "cpu/runtime/parameters.h"
 #include "cpu/runtime/partial_sums.h"
+#include "cpu/runtime/schedule.h"
 #include "narrow_columns.h"
 
 namespace pynorm::cpu {
@@ -55,18 +56,26 @@ class FeatureTiling {
     outers_ = Split::to_share(shape_.outer,
                               shape_.rows || problem.has(Stages::parameter_sets) ? 1 : depth, 1);
     units = outers_.pieces * inners.pieces;
-    unit_statistics_ = outers_.length * inners.length;
-    unit_bytes = unit_statistics_ * statistic_bytes;
+    unit_statistics = outers_.length * inners.length;
+    unit_bytes = unit_statistics * statistic_bytes;
     // A partial vector takes as long as a whole one, and a statistic as long as two.
     const int64_t width = size * (shape_.rows ? shape_.reduced : shape_.inner);
     effort = bytes * cost_of(problem.pipeline.stages) * ceil_div(32, width) +
              64 * shape_.outer * shape_.inner;
   }
 
-  Unit unit(int64_t index) const {
-    const int64_t piece = outers_.pieces == 1 ? 0 : index / inners.pieces;
-    const Span outer = outers_[piece], inner = inners[index - piece * inners.pieces];
+  // What is left of a task's unit.
+  Unit unit(const Task& task) const {
+    const int64_t piece = outers_.pieces == 1 ? 0 : task.unit / inners.pieces;
+    const Span outer = outers_[piece],
+               inner = inners[task.unit - piece * inners.pieces].from(task.done);
     return {outer, inner, outer.begin * shape_.inner + inner.begin};
+  }
+
+  // They need whole statistics in a tile's rows, and a plain kernel.
+  bool takes_batches() const {
+    return shape_.rows && segments.pieces == 1 && !per_statistic &&
+           is_within(problem_.pipeline.stages, kFeatureDriverStages | plain_stage(form()));
   }
 
   Split at_least(int64_t parts) const {
@@ -79,13 +88,14 @@ class FeatureTiling {
   // An RMS norm with a bias is computed as a centred norm whose mean is zero.
   Tile tile(const Unit& unit, Span segment, KernelMemory* memory, const Caching& caching,
             bool has_bias = false) const {
-    Tile tile(memory, caching.is_large);
+    Tile tile(memory, caching.is_near);
     tile.across = !shape_.rows;
     tile.depth = unit.outer.count;
     tile.rows = shape_.rows ? unit.inner.count : segment.count;
     tile.width = shape_.rows ? segment.count : unit.inner.count;
     tile.form = has_bias ? Form::centred : form();
     tile.gate = operand(problem_.gate, unit, segment);
+    tile.scaling = problem_.scaling;
     tile.pipeline = problem_.pipeline;
     tile.pipeline.stages = without(tile.pipeline.stages, kFeatureDriverStages);
     return tile;
@@ -111,10 +121,10 @@ class FeatureTiling {
   }
 
   // A unit's slot holds one value per statistic for the job, then the sums of each segment.
-  int64_t slot_size(int64_t parts) const { return (1 + 2 * parts) * unit_statistics_; }
+  int64_t slot_size(int64_t parts) const { return (1 + 2 * parts) * unit_statistics; }
   PartialSums sums_in(double* slot, int64_t part) const {
     double* first = slot + slot_size(part);
-    return {first, first + unit_statistics_, static_cast<double>(segments[part].count)};
+    return {first, first + unit_statistics, static_cast<double>(segments[part].count)};
   }
 
   // A parameter that runs along the reduced axis, if this one does.
@@ -123,10 +133,10 @@ class FeatureTiling {
   }
 
   // With parameters per statistic, a slot ends with those of its unit.
-  int64_t size_of_parameters() const { return per_statistic * 2 * unit_statistics_; }
+  int64_t size_of_parameters() const { return per_statistic * 2 * unit_statistics; }
   void read_parameters(const Unit& unit, double* slot_end) const {
     const Span span{unit.first_statistic, unit.statistics()};
-    double *weight = slot_end - size_of_parameters(), *bias = weight + unit_statistics_;
+    double *weight = slot_end - size_of_parameters(), *bias = weight + unit_statistics;
     read_parameter(problem_.weight, problem_.weight_offset, 1, span, weight);
     read_parameter(problem_.bias, 0, 0, span, bias);
   }
@@ -134,12 +144,12 @@ class FeatureTiling {
   void use_parameters(const double* slot_end, Tile& tile) const {
     tile.form = Form::channel;
     tile.channel_weight = weights_in(slot_end);
-    tile.channel_bias = tile.channel_weight + unit_statistics_;
+    tile.channel_bias = tile.channel_weight + unit_statistics;
   }
 
   const bool per_statistic;
   Split inners, segments;
-  int64_t units, bytes, unit_bytes, effort;
+  int64_t units, unit_statistics, bytes, unit_bytes, effort;
 
  private:
   Form form() const {
@@ -150,7 +160,6 @@ class FeatureTiling {
   const FeatureProblem& problem_;
   FeatureShape shape_;
   Split outers_;
-  int64_t unit_statistics_;
 };
 
 }  // namespace pynorm::cpu

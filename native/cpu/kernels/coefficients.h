@@ -4,8 +4,6 @@
 // mean is, and x̂, the pre-activation and the x term of dx are each one fused multiply-add of d.
 #pragma once
 
-#include <new>
-
 #include "cpu/simd/math.h"
 #include "read.h"
 #include "stages.h"
@@ -21,9 +19,9 @@ inline Mask is_out_of_range(Doubles v) {
 
 // Calls check(i, lanes) on each vector of statistics, and says whether none was too wide for Real.
 template <class Real, class Check>
-bool for_each_statistic(const Tile& tile, int64_t* too_wide, Check check) {
+bool for_each_statistic(int64_t count, int64_t* too_wide, Check check) {
   Mask found{};
-  for_each_vector<double>(0, tile.statistics(), [&](int64_t i, auto lanes) {
+  for_each_vector<double>(0, count, [&](int64_t i, auto lanes) {
     const Mask marks = zero_the_rest(check(i, lanes), lanes);
     if constexpr (std::is_same_v<Real, float>) {
       store(too_wide + i, marks, Full{});
@@ -31,12 +29,6 @@ bool for_each_statistic(const Tile& tile, int64_t* too_wide, Check check) {
     }
   });
   return !any(found);
-}
-
-// The statistic that a row starts with. Across, each further column has the next.
-template <bool across>
-int64_t statistic_of(const Tile& tile, int64_t depth, int64_t row) {
-  return across ? depth * tile.width : row;
 }
 
 template <class Real, bool across>
@@ -58,7 +50,7 @@ class PerStatistic {
   auto from(int64_t statistic) const { return read_values<across>(values_ + statistic, 0); }
 
  private:
-  alignas(kCacheLine) Real values_[kMaxStatistics];
+  alignas(kCacheLine) Real values_[KernelMemory::kPadded];
 };
 
 // d * slope + intercept.
@@ -88,83 +80,126 @@ class Linear {
 };
 
 template <class Format, Form form>
-using PointwiseOf = Pointwise<Math<typename Format::Real>,
-                              Format::kFused ? fused_stages(form) : plain_stages(form)>;
+auto stages_of(const Tile& tile) {
+  using FormatMath = Math<typename Format::Real>;
+  if constexpr (Format::kFused) {
+    return Pointwise<FormatMath, fused_stages(form)>(tile.pipeline);
+  } else {
+    constexpr Stages kStage = only_if(Format::kStaged, plain_stage(form));
+    return Pointwise<FormatMath, kStage>(tile.pipeline).with(Activation::relu, kStage);
+  }
+}
 
-enum Wanted { kStandard = 1, kFolded = 2, kGradient = 4 };
-
-template <class Format, bool across, Form form>
+// They lie in the tile's memory, a value for each of its statistics.
+template <class Real, bool across, Form form>
 struct Coefficients {
-  using Real = typename Format::Real;
   static constexpr bool centred = has_mean(form);
 
-  static Coefficients& in(KernelMemory& memory) {
-    static_assert(sizeof(Coefficients) <= sizeof memory.coefficients);
-    return *new (memory.coefficients) Coefficients;
+  static Coefficients& of(const Tile& tile) {
+    static_assert(sizeof(Coefficients) <= sizeof tile.memory->coefficients);
+    return *reinterpret_cast<Coefficients*>(tile.memory->coefficients);
   }
 
-  // Says whether all of them fit Real.
-  template <int wanted>
-  bool prepare(const Tile& tile, int64_t* too_wide) {
-    return for_each_statistic<Real>(tile, too_wide, [&](int64_t i, auto lanes) {
-      auto get = [&](const double* values) { return load<Doubles>(values + i, lanes); };
-      const Doubles rstd = get(tile.rstd);
+  // These two prepare `count` statistics from `first` on, and say whether all of them fit Real.
+  // What is given as an argument starts at that statistic.
+
+  // For y, or for the sums of the backward pass.
+  template <bool backward>
+  [[gnu::flatten, gnu::noinline]] bool prepare(const Tile& tile, int64_t first, int64_t count,
+                                               const double* means, const double* rstds,
+                                               int64_t* too_wide) {
+    // Backward, only an activation needs z.
+    const bool folds = !backward || has_any(tile.pipeline.stages, kActivations);
+    const double *weights = tile.channel_weight, *biases = tile.channel_bias;
+    return for_each_statistic<Real>(count, too_wide, [&](int64_t i, auto lanes) {
+      const Doubles rstd = load<Doubles>(rstds + i, lanes);
+      const int64_t place = first + i;
       Mask wide = is_out_of_range(rstd);
-      Doubles rest{}, weight = splat(1.0);
+      Doubles rest{};
       if constexpr (centred) {
-        const Doubles mean = get(tile.mean);
+        const Doubles mean = load<Doubles>(means + i, lanes);
         wide |= is_too_large(mean);
-        const Doubles rounded = centre.set(i, mean);
-        rest = rounded == mean ? Doubles{} : mean - rounded;  // an infinite mean has no rest
+        rest = rest_of(mean, centre.set(place, mean));
       }
-      if constexpr (form == Form::channel) weight = get(tile.channel_weight);
-      if constexpr (wanted & kStandard) standard.set(i, rstd, -rest * rstd);
-      // Backward, only an activation needs it.
-      if (wanted == kFolded || (wanted & kFolded && has_any(tile.pipeline.stages, kActivations))) {
-        const Doubles slope = rstd * weight;
-        wide |= folded.set(i, slope, get(tile.channel_bias) - rest * slope);
-      }
-      if constexpr (wanted & kGradient) {
-        const Doubles gain = get(tile.gain), mean_g = get(tile.mean_g), mean_gx = get(tile.mean_gx);
-        const Doubles slope = -gain * mean_gx * rstd;
-        dy_factor.set(i, gain * weight);
-        wide |= is_out_of_range(gain * weight) | is_too_large(mean_g) | is_too_large(mean_gx) |
-                correction.set(i, slope, -gain * mean_g - rest * slope);
+      if (backward || form != Form::channel) standard.set(place, rstd, -rest * rstd);
+      if (form == Form::channel && folds) {
+        const Doubles slope = rstd * load<Doubles>(weights + place, lanes);
+        wide |= folded.set(place, slope, load<Doubles>(biases + place, lanes) - rest * slope);
       }
       return wide;
     });
   }
 
+  template <bool backward>
+  bool prepare(const Tile& tile, int64_t* too_wide) {
+    return prepare<backward>(tile, 0, tile.statistics(), tile.mean, tile.rstd, too_wide);
+  }
+
+  // After that, for dx = gain * (g - mean_g - x̂ * mean_gx).
+  [[gnu::flatten, gnu::noinline]] bool prepare_dx(const Tile& tile, int64_t first, int64_t count,
+                                                  const double* sums_g, const double* sums_gx,
+                                                  int64_t* too_wide) {
+    TileStatistics given = tile;
+    return for_each_statistic<Real>(count, too_wide, [&](int64_t i, auto lanes) {
+      const int64_t place = first + i;
+      auto get = [&](const double* values) { return load<Doubles>(values + place, lanes); };
+      const Doubles gain = given.scaling.dx_gain(get(given.gain));
+      const Doubles mean_gx =
+          given.scaling.mean_gx(load<Doubles>(sums_gx + i, lanes), get(given.gain));
+      const Doubles slope = -gain * mean_gx * get(given.rstd);
+      const Doubles factor = form == Form::channel ? gain * get(given.channel_weight) : gain;
+      Mask wide = is_out_of_range(factor) | is_too_large(mean_gx);
+      Doubles intercept{};
+      if constexpr (centred) {
+        const Doubles mean_g = given.scaling.mean_g(load<Doubles>(sums_g + i, lanes));
+        wide |= is_too_large(mean_g);
+        intercept = -gain * mean_g - rest_of(get(given.mean), centre.get(place)) * slope;
+      }
+      dy_factor.set(place, factor);
+      return wide | correction.set(place, slope, intercept);
+    });
+  }
+
+  // The statistic that a row starts with. Across, each further column has the next.
+  static int64_t statistic_of(const Tile& tile, Row row) {
+    return across ? row.depth * tile.width : row.index;
+  }
+
   // A function of (column, lanes) that reads d along one row of x.
-  template <bool prefetches = true>
-  auto deviations(const Tile& tile, int64_t depth, int64_t row) const {
+  template <class Format>
+  auto deviations(const Tile& tile, Row row, bool prefetches) const {
     if constexpr (centred) {
-      return [x = read_row<Format, prefetches>(tile.x, depth, row),
-              centre = centre.from(statistic_of<across>(tile, depth, row))](int64_t i, auto lanes) {
+      return [x = read_row<Format>(tile.x, row, prefetches),
+              centre = centre.from(statistic_of(tile, row))](int64_t i, auto lanes) {
         return x(i, lanes) - centre(i, lanes);
       };
     } else {
-      return read_row<Format, prefetches>(tile.x, depth, row);
+      return read_row<Format>(tile.x, row, prefetches);
     }
   }
 
   // A function of (d, column, lanes) that gives z = x̂ * weight + bias, in either direction.
-  auto affine_of(const Tile& tile, int64_t depth, int64_t row) const {
-    const int64_t statistic = statistic_of<across>(tile, depth, row);
+  template <class Format>
+  auto affine_of(const Tile& tile, Row row) const {
     if constexpr (form == Form::channel) {
-      return folded.from(statistic);
+      return folded.from(statistic_of(tile, row));
     } else {
-      return
-          [standard = standard.from(statistic),
-           weight = read_parameter<Format, across>(tile.weight, row),
-           bias = read_parameter<Format, across>(tile.bias, row)](auto d, int64_t i, auto lanes) {
-            if constexpr (centred) {
-              return affine<Math<Real>>(standard(d, i, lanes), weight(i, lanes), bias(i, lanes));
-            } else {
-              return affine(standard(d, i, lanes), weight(i, lanes));
-            }
-          };
+      return [standard = standard.from(statistic_of(tile, row)),
+              weight = read_parameter<Format, across>(tile.weight, row.index),
+              bias = read_parameter<Format, across>(tile.bias, row.index)](auto d, int64_t i,
+                                                                           auto lanes) {
+        if constexpr (centred) {
+          return affine<Math<Real>>(standard(d, i, lanes), weight(i, lanes), bias(i, lanes));
+        } else {
+          return affine(standard(d, i, lanes), weight(i, lanes));
+        }
+      };
     }
+  }
+
+  // An infinite mean has none.
+  static Doubles rest_of(Doubles mean, Doubles centre) {
+    return centre == mean ? Doubles{} : mean - centre;
   }
 
   PerStatistic<Real, across> centre;
@@ -173,5 +208,8 @@ struct Coefficients {
   PerStatistic<Real, across> dy_factor;    // dx = g * dy_factor + correction
   Linear<Real, across, centred> correction;
 };
+
+template <class Format, bool across, Form form>
+using CoefficientsOf = Coefficients<typename Format::Real, across, form>;
 
 }  // namespace pynorm::cpu::PYNORM_ISA

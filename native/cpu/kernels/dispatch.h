@@ -6,26 +6,19 @@
 
 namespace pynorm::cpu::PYNORM_ISA {
 
-// An operation is a struct with `template <class Format, bool across, Form form> static bool
-// run(...)` and `static constexpr Form equivalent(Form)`, which maps forms that it treats alike to
-// one.
-template <class Operation, class Format, bool across, Form form>
-[[gnu::flatten, gnu::noinline]] bool specialised(const Tile& tile, int64_t* too_wide) {
-  // No store can alias a copy, so its fields stay in registers. That, and the closures built from
-  // it, must not be const: GCC keeps a const aggregate in memory.
-  Tile own = tile;
-  return Operation::template run<Format, across, form>(own, too_wide);
-}
-
+// An operation is a struct with `template <class Format, bool across, Form form> static int64_t
+// run(...)`; `static constexpr Form equivalent(Form)`, which maps forms that it treats alike to
+// one; and kStages, which are those that it sees.
 template <class Operation, class Format, Form form>
-bool by_direction(const Tile& tile, int64_t* too_wide) {
-  return tile.across
-             ? specialised<Operation, Format, true, Operation::equivalent(form)>(tile, too_wide)
-             : specialised<Operation, Format, false, Operation::equivalent(form)>(tile, too_wide);
+int64_t by_direction(const Tile& tile, int64_t* too_wide) {
+  constexpr Form same = Operation::equivalent(form);
+  using Seen = typename Format::template Seeing<has_any(Operation::kStages, plain_stage(form))>;
+  return tile.across ? Operation::template run<Seen, true, same>(tile, too_wide)
+                     : Operation::template run<Seen, false, same>(tile, too_wide);
 }
 
 template <class Operation, class Format>
-bool by_form(const Tile& tile, int64_t* too_wide) {
+int64_t by_form(const Tile& tile, int64_t* too_wide) {
   switch (tile.form) {
     case Form::centred:
       return by_direction<Operation, Format, Form::centred>(tile, too_wide);
@@ -40,12 +33,25 @@ bool by_form(const Tile& tile, int64_t* too_wide) {
   __builtin_unreachable();
 }
 
+template <class Operation, bool staged>
+constexpr PlainKernels plain_kernels_of() {
+#if defined(__SSE2__) && !defined(__AVX2__)
+  // Converting 16-bit floats takes so long here that the fused kernel's branches do not count.
+  using Float16 = Fused;
+  using BFloat16 = Fused;
+#else
+  using Float16 = Plain<DType::float16, staged>;
+  using BFloat16 = Plain<DType::bfloat16, staged>;
+#endif
+  return {{by_form<Operation, Plain<DType::float32, staged>>,
+           by_form<Operation, Plain<DType::float64, staged>>, by_form<Operation, Float16>,
+           by_form<Operation, BFloat16>}};
+}
+
 template <class Operation>
 constexpr OperationKernels kernels_of() {
-  return {{by_form<Operation, Plain<DType::float32>>, by_form<Operation, Plain<DType::float64>>,
-           by_form<Operation, Plain<DType::float16>>, by_form<Operation, Plain<DType::bfloat16>>},
-          by_form<Operation, Fused>,
-          by_form<Operation, Wide>};
+  return {plain_kernels_of<Operation, false>(), plain_kernels_of<Operation, true>(),
+          by_form<Operation, Fused>, by_form<Operation, Wide>};
 }
 
 extern const OperationKernels add, moments, normalize, gradient_sums, parameter_sums,

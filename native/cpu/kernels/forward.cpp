@@ -1,3 +1,4 @@
+#include "batches.h"
 #include "coefficients.h"
 #include "dispatch.h"
 #include "sums.h"
@@ -8,19 +9,28 @@ namespace {
 
 struct Add {
   static constexpr Form equivalent(Form) { return Form::uncentred; }
+  static constexpr Stages kStages = Stages::none;
 
   template <class Format, bool, Form>
-  static bool run(const Tile& tile, int64_t*) {
-    write_rows<Format>(tile, tile.total, [&](int64_t depth, int64_t row) {
-      return [x = read_row<Format>(tile.x, depth, row),
-              residual = read_row<Format>(tile.residual, depth, row),
-              keep = write_row<Format>(tile.kept_total, depth, row), &tile](int64_t i, auto lanes) {
-        auto total = pynorm::add(x(i, lanes), residual(i, lanes));
-        if (tile.kept_total.data) keep(i, total, lanes);
-        return total;
+  static int64_t run(const Tile& tile, int64_t*) {
+    return add<Format>(tile), tile.statistics();
+  }
+
+  template <class Format>
+  static void add(const Tile& shared) {
+    LineBuffer buffer;
+    RowWriter<Format>(shared, shared.total, buffer).write(0, shared.rows, [](const Tile& tile) {
+      return [&tile](int64_t depth, int64_t index) {
+        Row row{depth, index};
+        return [&tile, x = read_row<Format>(tile.x, row, tile.prefetches),
+                residual = read_row<Format>(tile.residual, row, tile.prefetches),
+                keep = write_row<Format>(tile.kept_total, row)](int64_t i, auto lanes) {
+          auto total = pynorm::add(x(i, lanes), residual(i, lanes));
+          if (tile.kept_total.data) keep(i, total, lanes);
+          return total;
+        };
       };
     });
-    return true;
   }
 };
 
@@ -62,6 +72,8 @@ struct FindMoments {
     return form == Form::channel ? Form::centred : form;
   }
 
+  static constexpr Stages kStages = Stages::none;
+
   // From zero: near the mean, then the float nearest to it, and one in reserve.
   static constexpr int kMostPasses = 4;
 
@@ -77,108 +89,167 @@ struct FindMoments {
 
   // Turns the sums of some statistics into moments, and notes those whose centre it has moved.
   template <class Centres>
-  static void conclude(const Tile& tile, Centres& centres, int64_t begin, int64_t end, double share,
-                       StatisticSet& to_repeat) {
+  static void conclude(KernelMemory& memory, Centres& centres, int64_t begin, int64_t end,
+                       double share, StatisticSet& to_repeat) {
     constexpr int64_t kBlock = StatisticSet::kBlock;
     for (; begin < end; begin += kBlock) {
       Mask moved{};
       for_each_vector<double>(begin, smaller(begin + kBlock, end), [&](int64_t i, auto lanes) {
-        const Doubles sum = load<Doubles>(tile.first + i, lanes), centre = centres.get(i);
+        const Doubles sum = load<Doubles>(memory.first + i, Full{}), centre = centres.get(i);
         const Doubles mean = centre + sum * share, excess = sum * (sum * share);
-        const Doubles m2 = at_least(load<Doubles>(tile.second + i, lanes) - excess, Doubles{});
-        moved |= (excess > m2) & (centres.set(i, excess > m2 ? mean : centre) != centre);
-        store(tile.first + i, mean, lanes);
-        store(tile.second + i, m2, lanes);
+        const Doubles m2 = at_least(load<Doubles>(memory.second + i, Full{}) - excess, Doubles{});
+        const Mask is_far = zero_the_rest(excess > m2, lanes);
+        if (any(is_far)) moved |= is_far & (centres.set(i, is_far ? mean : centre) != centre);
+        store(memory.first + i, mean, Full{});
+        store(memory.second + i, m2, Full{});
       });
       if (any(moved)) to_repeat.add_block_of(begin);
     }
   }
 
+  // Sums the statistics from `begin` on, around their centres or else zero. Along, the first is the
+  // group that starts at row `top`.
+  template <class Format, bool across, Form form, bool has_centre>
+  static void sum(const Tile& shared, Extent extent, int64_t top, int64_t begin) {
+    auto formula = [top, begin](const Tile& tile) {
+      return [&tile, top, begin, stages = stages_of<Format, form>(tile)](int64_t depth,
+                                                                         int64_t index) {
+        const auto& c = CoefficientsOf<Format, across, form>::of(tile);
+        Row row{depth, across ? index : top + (begin + index) * tile.group};
+        const bool prefetches = !across && tile.prefetches && !tile.batch;
+        return [&stages, left = across ? begin : 0, x = read_row<Format>(tile.x, row, prefetches),
+                gate = read_row<Format>(tile.gate, row, prefetches),
+                centre = c.centre.from(across ? depth * tile.width : begin + index)](int64_t i,
+                                                                                     auto lanes) {
+          i += left;
+          auto d = stages.prologue(x(i, lanes), [&] { return stages.open(gate(i, lanes)); });
+          if (has_centre) d = d - centre(i, lanes);
+          return Terms{d, d};
+        };
+      };
+    };
+    find_sums<Format, across, has_mean(form), 4>(shared, extent, formula, begin);
+  }
+
+  // Leaves the moments of `rows` from `top` in the tile's memory, and says whether they fit Real.
+  // A group's rows adjoin, and are summed as one.
   template <class Format, bool across, Form form>
-  static bool run(const Tile& tile, int64_t* too_wide) {
-    constexpr bool centred = form == Form::centred;
+  static bool find(const Tile& tile, int64_t top, int64_t rows, int64_t* too_wide) {
+    constexpr bool centred = has_mean(form);
     auto share_in = [](Extent e) {
       return 1 / static_cast<double>(across ? e.rows : e.depth * e.width);
     };
-    const Extent all{tile.depth, tile.rows, tile.width}, sample = sample_of(all, across);
+    KernelMemory& memory = *tile.memory;
+    auto& centres = CoefficientsOf<Format, across, form>::of(tile).centre;
+    const Extent all{tile.depth, rows, tile.group * tile.width}, sample = sample_of(all, across);
+    const int64_t statistics = across ? tile.statistics() : rows;
     const double share = share_in(all);
-    PointwiseOf<Format, form> stages(tile.pipeline);
-    auto& c = Coefficients<Format, across, form>::in(*tile.memory);
     if constexpr (centred) {
-      for (int64_t i = 0; i < tile.statistics(); i += kLanes<double>) c.centre.set(i, Doubles{});
+      for (int64_t i = 0; i < statistics; i += kLanes<double>) centres.set(i, Doubles{});
     }
 
     // Pass 0 sums the sample alone. Columns at several depths can only be summed all together.
-    const StatisticSet everything = StatisticSet::all_of(tile.statistics());
-    const bool splits = !across || tile.depth == 1;
+    const StatisticSet everything = StatisticSet::all_of(statistics);
+    const bool splits = !across || all.depth == 1;
     StatisticSet pending = everything;
     const int first_pass = centred && sample.rows > 0 ? 0 : 1;
     for (int pass = first_pass; !pending.empty() && pass <= kMostPasses; ++pass) {
       StatisticSet to_repeat = pass == 0 ? everything : StatisticSet();
       while (!pending.empty()) {
-        const StatisticSet::Run run = pending.take_run(tile.statistics());
+        const StatisticSet::Run run = pending.take_run(statistics);
         const int64_t begin = run.begin, end = run.end;
         Extent extent = pass == 0 ? sample : all;
         if (splits) (across ? extent.width : extent.rows) = end - begin;
-        auto rows_of = [&](auto deviations) {
-          return [&, deviations](int64_t depth, int64_t index) {
-            index += across ? 0 : begin;
-            return [&stages, deviation = deviations(depth, index),
-                    gate = read_row<Format>(tile.gate, depth, index),
-                    left = across ? begin : 0](int64_t i, auto lanes) {
-              auto d = stages.prologue(deviation(left + i, lanes),
-                                       [&] { return stages.open(gate(left + i, lanes)); });
-              return Terms{d, d};
-            };
-          };
-        };
-        auto sum = [&](auto rows) {
-          find_sums<Format, across, centred, 4>(extent, rows, tile.first + begin,
-                                                tile.second + begin, *tile.memory);
-        };
-        if (centred && pass > first_pass) {
-          sum(rows_of([&](int64_t depth, int64_t row) { return c.deviations(tile, depth, row); }));
-        } else {  // the centre is still zero
-          sum(rows_of(
-              [&](int64_t depth, int64_t row) { return read_row<Format>(tile.x, depth, row); }));
-        }
+        pass > first_pass ? sum<Format, across, form, centred>(tile, extent, top, begin)
+                          : sum<Format, across, form, false>(tile, extent, top, begin);
         if (pass == 0) {
-          for_each_vector<double>(begin, end, [&, part = share_in(sample)](int64_t i, auto lanes) {
-            c.centre.set(i, load<Doubles>(tile.first + i, lanes) * part);
-          });
+          for (int64_t i = begin; i < end; i += kLanes<double>) {
+            centres.set(i, load<Doubles>(memory.first + i, Full{}) * share_in(sample));
+          }
         } else if constexpr (centred) {
-          conclude(tile, c.centre, begin, end, share, to_repeat);
+          conclude(memory, centres, begin, end, share, to_repeat);
         }
       }
       pending = splits || to_repeat.empty() ? to_repeat : everything;
     }
-    return for_each_statistic<typename Format::Real>(tile, too_wide, [&](int64_t i, auto lanes) {
-      const Doubles m2 = load<Doubles>(tile.second + i, lanes);
+    return for_each_statistic<typename Format::Real>(statistics, too_wide, [&](int64_t i, auto) {
+      const Doubles m2 = load<Doubles>(memory.second + i, Full{});
       return ~(m2 < __builtin_inf()) | (m2 * share + tile.negligible_variance < kSmallest);
     });
+  }
+
+  template <class Format, bool across, Form form>
+  static int64_t run(const Tile& tile, int64_t* too_wide) {
+    if (!find<Format, across, form>(tile, 0, tile.rows, too_wide)) return 0;
+    copy_statistics(tile.memory->first, tile.statistics(), tile.first);
+    copy_statistics(tile.memory->second, tile.statistics(), tile.second);
+    return tile.statistics();
   }
 };
 
 struct Normalize {
   static constexpr Form equivalent(Form form) { return form; }
+  static constexpr Stages kStages = kActivations;
 
   template <class Format, bool across, Form form>
-  static bool run(const Tile& tile, int64_t* too_wide) {
-    auto& c = Coefficients<Format, across, form>::in(*tile.memory);
-    constexpr int wanted = form == Form::channel ? kFolded : kStandard;
-    if (!c.template prepare<wanted>(tile, too_wide)) return false;
-    PointwiseOf<Format, form> stages(tile.pipeline);
-    write_rows<Format>(tile, tile.y, [&](int64_t depth, int64_t row) {
-      return
-          [&stages, deviation = c.deviations(tile, depth, row),
-           affine = c.affine_of(tile, depth, row), gate = read_row<Format>(tile.gate, depth, row),
-           skip = read_row<Format>(tile.skip, depth, row)](int64_t i, auto lanes) {
-            auto opened = [&] { return stages.open(gate(i, lanes)); };
-            auto z = affine(stages.prologue(deviation(i, lanes), opened), i, lanes);
-            return stages.epilogue(z, [&] { return skip(i, lanes); }, opened);
-          };
-    });
-    return true;
+  static int64_t run(const Tile& shared, int64_t* too_wide) {
+    auto& c = CoefficientsOf<Format, across, form>::of(shared);
+    const bool in_batches = !across && shared.batch;
+    if (!in_batches && !c.template prepare<false>(shared, too_wide)) return 0;
+    LineBuffer buffer;
+    const RowWriter<Format> writer(shared, shared.y, buffer);
+    for (int64_t top = 0, count; top < shared.rows; top += count) {
+      count = smaller(in_batches ? shared.batch : shared.rows, shared.rows - top);
+      if (in_batches && !prepare_batch<Format>(shared, c, top, count, too_wide)) return top;
+      writer.write(top, top + count, [](const Tile& tile) {
+        return [&tile, stages = stages_of<Format, form>(tile)](int64_t depth, int64_t index) {
+          return y_of<Format, across, form>(tile, stages, {depth, index});
+        };
+      });
+    }
+    return shared.statistics();
+  }
+
+  // From x to the coefficients of y.
+  template <class Format, bool across, Form form>
+  static bool prepare_batch(const Tile& tile, Coefficients<typename Format::Real, across, form>& c,
+                            int64_t top, int64_t count, int64_t* too_wide) {
+    const int64_t group = form == Form::channel ? tile.group : 1;
+    const int64_t first = top / group, statistics = count / group;
+    using Seen = typename Format::template Seeing<false>;
+    if (!FindMoments::find<Seen, across, FindMoments::equivalent(form)>(tile, top, statistics,
+                                                                        too_wide)) {
+      return false;
+    }
+    KernelMemory& memory = *tile.memory;
+    if (tile.first) copy_statistics(memory.first, statistics, tile.first + first);
+    if (tile.second) copy_statistics(memory.second, statistics, tile.second + first);
+    for (int64_t i = 0; i < statistics; i += kLanes<double>) {
+      store(memory.second + i, rstd_of(tile.scaling, load<Doubles>(memory.second + i, Full{})),
+            Full{});
+    }
+    if (tile.found_rstd) copy_statistics(memory.second, statistics, tile.found_rstd + first);
+    if (group == 1) {
+      return c.template prepare<false>(tile, top, count, memory.first, memory.second, too_wide);
+    }
+    spread(count, group, memory.per_row[0], [&](int64_t i) { return memory.first[i]; });
+    spread(count, group, memory.per_row[1], [&](int64_t i) { return memory.second[i]; });
+    return c.template prepare<false>(tile, top, count, memory.per_row[0], memory.per_row[1],
+                                     too_wide);
+  }
+
+  // A function of (column, lanes) that gives one row of y.
+  template <class Format, bool across, Form form, class Pointwise>
+  static auto y_of(const Tile& tile, const Pointwise& stages, Row row) {
+    const auto& c = CoefficientsOf<Format, across, form>::of(tile);
+    return [&stages, deviation = c.template deviations<Format>(tile, row, tile.prefetches),
+            affine = c.template affine_of<Format>(tile, row),
+            gate = read_row<Format>(tile.gate, row, tile.prefetches),
+            skip = read_row<Format>(tile.skip, row, tile.prefetches)](int64_t i, auto lanes) {
+      auto opened = [&] { return stages.open(gate(i, lanes)); };
+      auto z = affine(stages.prologue(deviation(i, lanes), opened), i, lanes);
+      return stages.epilogue(z, [&] { return skip(i, lanes); }, opened);
+    };
   }
 };
 

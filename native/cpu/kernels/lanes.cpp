@@ -203,8 +203,8 @@ class Group {
     const bool sums = tile_.weight.gradient && (sizeof(Real) == 8 || !any_of(too_wide));
 
     const Scaling& scaling = tile_.scaling;
-    const V gain = standard.slope * static_cast<Real>(scaling.dx_gain(1));
-    const V mean_g = sum_g * static_cast<Real>(scaling.mean_g(1));
+    const V gain = standard.slope * static_cast<Real>(scaling.dx_gain(1.0));
+    const V mean_g = sum_g * static_cast<Real>(scaling.mean_g(1.0));
     V mean_gx = sum_gx * static_cast<Real>(scaling.factor);
     if (scaling.clamped) {  // as Scaling::mean_gx
       const Marks is_clamped = partwise([&](Doubles r) { return r >= 1 / scaling.eps; }, rstd);
@@ -304,9 +304,9 @@ class Group {
 
   void add_parameter_terms(Value& value, int64_t lane, V standard, V dz) const {
     if (has_own_parameters()) {
-      add_to(tile_.weight.gradient + value.weight_index * tile_.lanes + lane, widen(dz * standard),
-             kBoth);
-      add_to(tile_.bias.gradient + value.bias_index * tile_.lanes + lane, widen(dz), kBoth);
+      add_whole(tile_.weight.gradient + value.weight_index * tile_.lanes + lane,
+                widen(dz * standard));
+      add_whole(tile_.bias.gradient + value.bias_index * tile_.lanes + lane, widen(dz));
     } else {
       value.dweight = fma(dz, standard, value.dweight), value.dbias = value.dbias + dz;
     }

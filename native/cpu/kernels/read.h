@@ -6,34 +6,39 @@
 
 namespace pynorm::cpu::PYNORM_ISA {
 
-inline char* row_start(const Operand& operand, int64_t depth, int64_t row) {
-  return operand.data + depth * operand.depth_stride + row * operand.row_stride;
+struct Row {
+  int64_t depth, index;
+};
+
+inline char* row_start(const Operand& operand, Row row) {
+  return operand.data + row.depth * operand.depth_stride + row.index * operand.row_stride;
 }
 
 // Into the second-level cache. The address need not be valid.
 inline void prefetch(const char* near, int64_t distance) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + distance), 0,
                      2);
+  asm volatile("");  // or GCC deletes the calls of a function that does nothing else
 }
 
 // Prefetches as much as `lanes` covers, `ahead` bytes on. Less than a line is left to the hardware.
 template <class Format, class Lanes>
 void prefetch_lines(const char* address, int64_t size, int64_t ahead, Lanes) {
   constexpr int kValues = vector_count(Lanes{}) * kLanes<typename Format::Real>;
-  if (kValues * size < kCacheLine || !ahead) return;
-#pragma GCC unroll 4
+  if (kValues * size < kCacheLine) return;
+#pragma GCC unroll 16
   for (int line = 0; line < kValues * int{sizeof(typename Format::Real)}; line += kCacheLine) {
     if (line < kValues * size) prefetch(address + line, ahead);
   }
 }
 
 // A function of (column, lanes) that reads one row.
-template <class Format, bool prefetches = true>
-auto read_row(const Operand& operand, int64_t depth, int64_t row) {
-  return [start = row_start(operand, depth, row), dtype = operand.dtype, ahead = operand.ahead](
-             int64_t i, auto lanes) {
+template <class Format>
+auto read_row(const Operand& operand, Row row, bool prefetches = false) {
+  return [prefetches, start = row_start(operand, row), dtype = operand.dtype,
+          ahead = operand.ahead](int64_t i, auto lanes) {
     const int64_t size = size_of_float(Format::dtype(dtype));
-    prefetch_lines<Format>(start + i * size, size, prefetches ? ahead : 0, lanes);
+    if (prefetches) prefetch_lines<Format>(start + i * size, size, ahead, lanes);
     return Format::read(start + i * size, dtype, lanes);
   };
 }
@@ -59,7 +64,7 @@ auto read_parameter(Vector parameter, int64_t row) {
                              : static_cast<const float*>(parameter.data)[row];
     return read_values<false>(&value, 0);
   } else {
-    return read_row<Format>({static_cast<char*>(parameter.data), parameter.dtype}, 0, 0);
+    return read_row<Format>({static_cast<char*>(parameter.data), parameter.dtype}, {});
   }
 }
 

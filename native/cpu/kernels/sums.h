@@ -4,8 +4,7 @@
 // more than 48 additions in float32 before its sum moves to float64.
 #pragma once
 
-#include "cpu/runtime/tile.h"
-#include "cpu/simd/formats.h"
+#include "read.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
 
@@ -38,12 +37,13 @@ struct Sums {
 template <class Format, bool with_first, class Row>
 auto sum_long_row(const Row& terms, int64_t begin, int64_t end) {
   using V = Vec<typename Format::Real>;
-  constexpr int kOne = kLanes<Lane<V>>, kAll = Format::kBundle * kOne;
+  constexpr int kOne = kLanes<Lane<V>>, kAll = Format::kSumBundle * kOne;
   Sums<V, with_first> total;
-  if constexpr (Format::kBundle > 1) {
-    constexpr Several<Format::kBundle> lanes;
-    Sums<Bundle<V, Format::kBundle>, with_first> sums;
-    for (; begin <= end - kAll; begin += kAll) sums.add(terms(begin, lanes), lanes);
+  if constexpr (Format::kSumBundle > 1) {
+    constexpr Several<Format::kSumBundle> lanes;
+    Sums<Bundle<V, Format::kSumBundle>, with_first> sums;
+    for (; begin <= end - kAll; begin += kAll)
+      sums.add(terms(untracked<Format>(begin), lanes), lanes);
     total = {sum_of_parts(sums.first), sum_of_parts(sums.second)};
   }
   for (; begin <= end - kOne; begin += kOne) total.add(terms(begin, Full{}), Full{});
@@ -67,134 +67,212 @@ auto sum_short_rows(const Bundle<Row, count>& rows, int width) {
   return sums;
 }
 
-// Adds each row's sums to first and second. Rows go a vector's worth at a time so that their lanes
-// are summed together, which is what makes narrow rows fast. A row's bits depend on that row alone.
-template <class Format, bool with_first, int together, class Rows>
-void sum_along(Extent extent, const Rows& row, double* first, double* second) {
+// Gives put(row, first, second, count) the sums of some rows. They go a vector's worth at a time so
+// that their lanes are summed together, which is what makes narrow rows fast. A row's bits depend
+// on that row alone.
+template <class Format, bool with_first, int together, class Rows, class Put>
+void sum_along(Extent extent, const Rows& row, Put put) {
   using Real = typename Format::Real;
-  constexpr int kBatch = kLanes<Real>,
-                kTogether = smaller(smaller(together, kBatch), Format::kBundle);
+  using RowSums = Sums<Vec<Real>, with_first>;
+  constexpr int kOne = kLanes<Real>, kTogether = smaller(together, kOne);
   // A fused kernel's branches are paid once for a bundle along a row, but for each of short rows.
-  constexpr int64_t kShortRow = (Format::kFused ? 3 : 28) * kLanes<Real>;
-  constexpr int64_t kStretch = 32 * Format::kBundle * kLanes<Real>;
+  constexpr int64_t kShortRow = (Format::kFused ? 3 : 12) * kOne;
+  constexpr int64_t kStretch = 32 * Format::kSumBundle * kOne;
   constexpr int kStretchesInFlight = 8;
-  Vec<Real> firsts[kBatch], seconds[kBatch];
+  Vec<Real> firsts[kOne], seconds[kOne];
 #pragma GCC unroll 16
-  for (int r = 0; r < kBatch; ++r) firsts[r] = seconds[r] = Vec<Real>{};
-  for (int64_t top = 0; top < extent.rows; top += kBatch) {
-    const int count = static_cast<int>(smaller(kBatch, extent.rows - top));
+  for (int r = 0; r < kOne; ++r) firsts[r] = seconds[r] = Vec<Real>{};
+  auto keep = [&](int r, RowSums sums, bool adds) {
+    if constexpr (with_first) firsts[r] = adds ? firsts[r] + sums.first : sums.first;
+    seconds[r] = adds ? seconds[r] + sums.second : sums.second;
+  };
+  auto sum_short = [&](int64_t depth, int64_t top, int count, bool adds) {
+    for (int r = 0; r < count; r += kTogether) {  // the last row stands in for those past it
+      auto rows = bundle_of(Several<kTogether>{}, [&](int k) {
+        return row(depth, top + (k ? smaller(r + k, count - 1) : r));
+      });
+      auto sums = sum_short_rows<Real, with_first>(rows, static_cast<int>(extent.width));
+#pragma GCC unroll 4
+      for (int k = 0; k < kTogether; ++k) keep(r + k, sums.parts[k], adds);
+    }
+  };
+  auto put_all = [&](int64_t top, int count, auto first, auto second) {
+#pragma GCC unroll 2
+    for (int k = 0, done = 0; k < kPartsOf<decltype(first)>; ++k, done += kLanes<double>) {
+      put(top + done, first.parts[k], second.parts[k], count - done);
+    }
+  };
+
+  if (!Format::kFused && extent.depth == 1 && extent.width <= kShortRow) {  // spares them two loops
+    for (int64_t top = 0; top < extent.rows; top += kOne) {
+      const int count = static_cast<int>(smaller(kOne, extent.rows - top));
+      sum_short(0, top, count, false);
+      put_all(top, count, widened(with_first ? sum_each(firsts) : Vec<Real>{}),
+              widened(sum_each(seconds)));
+    }
+    return;
+  }
+  for (int64_t top = 0; top < extent.rows; top += kOne) {
+    const int count = static_cast<int>(smaller(kOne, extent.rows - top));
+    decltype(widened(firsts[0])) first{}, second{};
     int in_flight = 0;
-    auto keep = [&](int r, Sums<Vec<Real>, with_first> sums) {
-      if constexpr (with_first) firsts[r] = in_flight ? firsts[r] + sums.first : sums.first;
-      seconds[r] = in_flight ? seconds[r] + sums.second : sums.second;
-    };
     for (int64_t depth = 0; depth < extent.depth; ++depth) {
       for (int64_t begin = 0; begin < extent.width; begin += kStretch) {
         const int64_t end = smaller(begin + kStretch, extent.width);
-        if (extent.width > kShortRow) {
-          for (int r = 0; r < count; ++r) {
-            keep(r, sum_long_row<Format, with_first>(row(depth, top + r), begin, end));
-          }
+        if (extent.width <= kShortRow) {
+          sum_short(depth, top, count, in_flight);
         } else {
-          for (int r = 0; r < count; r += kTogether) {  // the last row stands in for those past it
-            auto rows = bundle_of(Several<kTogether>{}, [&](int k) {
-              return row(depth, top + smaller(r + k, count - 1));
-            });
-            auto sums = sum_short_rows<Real, with_first>(rows, static_cast<int>(extent.width));
-#pragma GCC unroll 4
-            for (int k = 0; k < kTogether; ++k) keep(r + k, sums.parts[k]);
+          for (int r = 0; r < count; ++r) {
+            keep(r, sum_long_row<Format, with_first>(row(depth, top + r), begin, end), in_flight);
           }
         }
         const bool is_last = end == extent.width && depth + 1 == extent.depth;
         if (++in_flight < kStretchesInFlight && !is_last) continue;
-        auto finish = [&](auto lanes) {
-          if constexpr (with_first) add_to(first + top, sum_each(firsts), lanes);
-          add_to(second + top, sum_each(seconds), lanes);
-        };
-        count == kBatch ? finish(Full{}) : finish(count);
+        if constexpr (with_first) first = first + widened(sum_each(firsts));
+        second = second + widened(sum_each(seconds));
         in_flight = 0;
       }
     }
+    put_all(top, count, first, second);
   }
 }
 
-// Adds each column's sums, at one depth, to first and second. Four rows of a strip are summed, then
-// 32 such sums in Real, and only those in float64. The rows in flight do not alter that order.
+// Prefetches as much as a strip of the rows in flight. Where rows adjoin it goes in the order of
+// their addresses, which memory serves faster.
+template <class Format>
+void prefetch_strip(const Operand& operand, Row top, int64_t width, int64_t left) {
+  if (!operand.ahead) return;
+  const int64_t size = size_of_float(Format::dtype(operand.dtype));
+  const bool adjoin = operand.row_stride == width * size;
+  constexpr Several<Format::kBundle> strip;
+  const int64_t step =
+      adjoin ? lane_count<typename Format::Real>(strip) * size : operand.row_stride;
+  const char* start = row_start(operand, top) + left * size * (adjoin ? kRowsInFlight : 1);
+#pragma GCC unroll 4
+  for (int k = 0; k < kRowsInFlight; ++k) {
+    prefetch_lines<Format>(start + k * step, size, operand.ahead, strip);
+  }
+}
+
+// Adds each column's sums, at one depth, to first and second. The rows in flight are summed, then
+// 32 such sums in Real, and only those in float64.
 template <class Format, bool with_first, class Rows>
-void sum_across(Extent extent, const Rows& row, double* first, double* second,
-                KernelMemory& memory) {
+void sum_across(const Tile& tile, Extent extent, int64_t depth, const Rows& row, double* first,
+                double* second) {
   using Real = typename Format::Real;
   constexpr int kOne = kLanes<Real>;
-  constexpr int64_t kGroup = 4, kRowsInReal = 32 * kGroup;
-  const int64_t in_flight = rows_in_flight(extent.width);
-  static_assert(sizeof(Real[kMaxStatistics + kOne]) <= sizeof memory.column_sums[0]);
-  Real* const firsts = reinterpret_cast<Real*>(memory.column_sums[0]);
-  Real* const seconds = reinterpret_cast<Real*>(memory.column_sums[1]);
-  for (int64_t begin = 0; begin < extent.width; begin += kMaxStatistics) {
-    const int64_t end = smaller(begin + kMaxStatistics, extent.width);
-    const int rest = static_cast<int>(end % kOne);
-    for (int64_t top = 0; top < extent.rows; top += in_flight) {
-      const int64_t bottom = smaller(top + in_flight, extent.rows);
-      auto sum_strip = [&](int64_t left, int64_t place, auto lanes, auto whole) {
-        using StripSums = Sums<decltype(row(top)(left, lanes).a), with_first>;
-        StripSums sums;
-        if (top % kRowsInReal != 0) {
-          if constexpr (with_first) sums.first = load<Vec<Real>>(firsts + place, whole);
-          sums.second = load<Vec<Real>>(seconds + place, whole);
-        }
-        for (int64_t r = top; r < bottom;) {
-          StripSums group;
-          for (const int64_t stop = smaller(r + kGroup, bottom); r < stop; ++r) {
-            group.add(row(r)(left, lanes), Full{});
-          }
-          sums = {sums.first + group.first, sums.second + group.second};
-        }
-        auto keep = [&](auto v, Real* recent, double* totals) {
-          if (bottom % kRowsInReal != 0 && bottom < extent.rows) {
-            return store(recent + place, v, whole);
-          }
-          add_to(totals + left, zero_the_rest(v, lanes), lanes);
-        };
-        if constexpr (with_first) keep(sums.first, firsts, first);
-        keep(sums.second, seconds, second);
+  constexpr int64_t kRowsInReal = 32 * kRowsInFlight;
+  static_assert(sizeof(Real[kMaxStatistics]) <= sizeof tile.memory->column_sums[0]);
+  Real* const firsts = reinterpret_cast<Real*>(tile.memory->column_sums[0]);
+  Real* const seconds = reinterpret_cast<Real*>(tile.memory->column_sums[1]);
+  const int rest = static_cast<int>(extent.width % kOne);
+  // Calls visit(column, place of its sums, lanes) on the last vector, if that is not whole.
+  auto for_the_rest = [&](auto visit) {
+    if (extent.width < kOne) return visit(0, 0, rest);
+    if (rest) visit(extent.width - kOne, extent.width - rest, Overlapping{{}, rest});
+  };
+  for (int64_t place = 0; place < extent.width; place += kOne) {
+    if constexpr (with_first) store(firsts + place, Vec<Real>{}, Full{});
+    store(seconds + place, Vec<Real>{}, Full{});
+  }
+  for (int64_t top = 0; top < extent.rows; top += kRowsInFlight) {
+    const int64_t bottom = smaller(top + kRowsInFlight, extent.rows);
+    auto sum_strip = [&](int64_t left, int64_t place, auto lanes, auto is_unrolled) {
+      Sums<decltype(row(depth, top)(left, lanes).a), with_first> sums;
+      auto add_row = [&](int64_t r) { sums.add(row(depth, r)(left, lanes), Full{}); };
+      if constexpr (is_unrolled) {
+#pragma GCC unroll 4
+        for (int k = 0; k < kRowsInFlight; ++k) add_row(top + k);
+      } else {
+#pragma GCC unroll 1
+        for (int64_t r = top; r < bottom; ++r) add_row(r);
+      }
+      if constexpr (with_first) add_whole(firsts + place, sums.first);
+      add_whole(seconds + place, sums.second);
+    };
+    auto fetch_inputs = [&](int64_t left) {
+      auto fetch = [&](const Operand& operand) {
+        prefetch_strip<Format>(operand, {depth, top}, extent.width, left);
       };
-      for_each_whole<Format>(begin, end, [&](int64_t left, auto lanes) {
-        sum_strip(left, left - begin, lanes, lanes);
-      });
-      if (extent.width < kOne) {
-        sum_strip(0, 0, rest, Full{});
-      } else if (rest) {
-        sum_strip(end - kOne, kMaxStatistics, Overlapping{{}, rest}, Full{});
+      fetch(tile.x), fetch(tile.dy);
+      if constexpr (Format::kFused) fetch(tile.gate), fetch(tile.skip);
+    };
+    // A plain kernel takes a vector at a time, which leaves registers for its coefficients.
+    constexpr int kStrip = Format::kBundle * kOne;
+    int64_t left = 0;
+    for (; left <= extent.width - kStrip && bottom == top + kRowsInFlight; left += kStrip) {
+      fetch_inputs(left);
+      if constexpr (Format::kFused && Format::kBundle > 1) {
+        sum_strip(untracked<Format>(left), left, Several<Format::kBundle>{}, std::false_type{});
+      } else {
+        for (int64_t i = left; i < left + kStrip; i += kOne) {
+          sum_strip(i, i, Full{}, std::bool_constant<!Format::kFused>{});
+        }
       }
     }
+    if (left < extent.width) fetch_inputs(left);
+    for (; left <= extent.width - kOne; left += kOne)
+      sum_strip(left, left, Full{}, std::false_type{});
+    for_the_rest([&](int64_t column, int64_t place, auto lanes) {
+      sum_strip(column, place, lanes, std::false_type{});
+    });
+    if (bottom % kRowsInReal != 0 && bottom < extent.rows) continue;
+
+    auto empty = [&](int64_t column, int64_t place, auto lanes) {
+      auto move = [&](Real* recent, double* totals) {
+        add_to(totals + column, zero_the_rest(load<Vec<Real>>(recent + place, Full{}), lanes),
+               lanes);
+        store(recent + place, Vec<Real>{}, Full{});
+      };
+      if constexpr (with_first) move(firsts, first);
+      move(seconds, second);
+    };
+    for (left = 0; left <= extent.width - kOne; left += kOne) empty(left, left, Full{});
+    for_the_rest(empty);
   }
 }
 
-// Short rows `together` share a loop, which pays for one array; with two, reading in order is
-// faster.
-template <class Format, bool across, bool with_first, int together = 1, class Rows>
-void add_sums(Extent extent, const Rows& row, double* first, double* second, KernelMemory& memory) {
+// The two functions below are where a kernel spends its time. Each is compiled apart from its
+// caller, so that it has all the registers. `formula(tile)` gives the `row` above.
+//
+// No store can alias a copy of the tile, so its fields stay in registers. That, and the closures
+// built from it, must not be const: GCC keeps a const aggregate in memory.
+
+// Adds the sums of a tile's rows to first and second.
+template <class Format, bool with_first, class Formula>
+[[gnu::flatten, gnu::noinline]] void add_row_sums(const Tile& shared, Formula formula,
+                                                  double* first, double* second) {
+  Tile tile = shared;
+  auto add = [&](int64_t i, Doubles a, Doubles b, int left) {
+    if (left <= 0) return;
+    const int lanes = static_cast<int>(smaller(left, kLanes<double>));
+    if constexpr (with_first) add_to(first + i, a, lanes);
+    add_to(second + i, b, lanes);
+  };
+  sum_along<Format, with_first, 1>({tile.depth, tile.rows, tile.width}, formula(tile), add);
+}
+
+// Leaves the sums in the memory's first and second, from `place` on. Short rows `together` share a
+// loop, which pays for one array; with two, reading in order is faster.
+template <class Format, bool across, bool with_first, int together = 1, class Formula>
+[[gnu::flatten, gnu::noinline]] void find_sums(const Tile& shared, Extent extent, Formula formula,
+                                               int64_t place = 0) {
+  Tile tile = shared;
+  auto row = formula(tile);
+  double *first = tile.memory->first + place, *second = tile.memory->second + place;
+  auto put = [&](int64_t i, Doubles a, Doubles b, int) {
+    store(first + i, a, Full{}), store(second + i, b, Full{});
+  };
   if constexpr (across) {
-    for (int64_t depth = 0; depth < extent.depth; ++depth) {
-      const int64_t done = depth * extent.width;
-      sum_across<Format, with_first>(
-          extent, [&](int64_t index) { return row(depth, index); },
-          with_first ? first + done : nullptr, second + done, memory);
+    for (int64_t i = 0; i < extent.depth * extent.width; i += kLanes<double>) {
+      put(i, Doubles{}, Doubles{}, 0);
+    }
+    for (int64_t depth = 0, done = 0; depth < extent.depth; ++depth, done += extent.width) {
+      sum_across<Format, with_first>(tile, extent, depth, row, first + done, second + done);
     }
   } else {
-    sum_along<Format, with_first, together>(extent, row, first, second);
+    sum_along<Format, with_first, together>(extent, row, put);
   }
-}
-
-template <class Format, bool across, bool with_first, int together = 1, class Rows>
-void find_sums(Extent extent, const Rows& row, double* first, double* second,
-               KernelMemory& memory) {
-  for_each_vector<double>(0, across ? extent.depth * extent.width : extent.rows,
-                          [&](int64_t i, auto lanes) {
-                            store(first + i, Doubles{}, lanes);
-                            store(second + i, Doubles{}, lanes);
-                          });
-  add_sums<Format, across, with_first, together>(extent, row, first, second, memory);
 }
 
 }  // namespace pynorm::cpu::PYNORM_ISA

@@ -1,4 +1,5 @@
 // One instruction set's entry points.
+#include "batches.h"
 #include "dispatch.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
@@ -72,7 +73,9 @@ void add_into(const double* sums, double* totals, int64_t count) {
 }
 
 void find_rstd(Scaling scaling, const double* m2, double* rstd, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) rstd[i] = scaling.rstd(m2[i]);
+  for_each_vector<double>(0, count, [&](int64_t i, auto lanes) {
+    store(rstd + i, rstd_of(scaling, load<Doubles>(m2 + i, lanes)), lanes);
+  });
 }
 
 }  // namespace
@@ -94,6 +97,7 @@ extern constexpr Kernels table{
     quantize,
     add_into,
     empty_into,
-    find_rstd};
+    find_rstd,
+    weigh};
 
 }  // namespace pynorm::cpu::PYNORM_ISA

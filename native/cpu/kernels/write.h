@@ -18,7 +18,7 @@ inline bool is_whole_lines(const Operand& out, int64_t width) {
 // gathered here, at the offset within a line that they have in memory.
 class LineBuffer {
  public:
-  static constexpr int64_t kMaxAppend = 1536;
+  static constexpr int64_t kMaxAppend = 2048;
 
   // Where to put the bytes that belong at `target`.
   char* append(char* target, int64_t bytes) {
@@ -28,12 +28,12 @@ class LineBuffer {
     return lines_ + end_ - bytes;
   }
 
-  void finish() {
+  ~LineBuffer() {
     if (next_) make_room(nullptr);
   }
 
  private:
-  void make_room(char* target) {
+  [[gnu::noinline]] void make_room(char* target) {
     auto in_memory = [&](int64_t offset) { return next_ - (end_ - offset); };
     auto copy_until = [&](int64_t stop) {
       if (stop > begin_) memcpy(in_memory(begin_), lines_ + begin_, stop - begin_);
@@ -65,52 +65,52 @@ struct Patch {
   char* to;
   int64_t stride;
   bool streaming;
+  bool overlaps = false;  // it writes some values twice, which is faster than part of a vector
 };
 
 // Hands out a tile's output in patches, which keeps what caches want out of the kernels' loops.
 class Patches {
  public:
-  Patches(const Tile& tile, const Output& out)
+  Patches(const Tile& tile, const Output& out, LineBuffer& buffer)
       : out_(out),
         size_(size_of(out_.dtype)),
         depth_(tile.depth),
         rows_(tile.rows),
         width_(tile.width),
-        pauses_(tile.recent_dweight) {
+        buffer_(buffer) {
     // Wide rows that share a weight go a strip at a time, which keeps that part of it in cache.
-    strip_ = tile.weight.data && !tile.across && rows_ > 1 && width_ > 1536 ? 1024 : width_;
+    strip_ = tile.weight.data && !tile.across && rows_ > 1 && width_ > kWideRow ? 1024 : width_;
     rows_adjoin_ = out_.row_stride == strip_ * size_;
     streams_ = out.streaming && is_whole_lines(out_, width_);
     buffers_ =
-        out.streaming && !streams_ && (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= kShortRow;
+        out.streaming && !streams_ && (rows_adjoin_ ? rows_ : 1) * width_ * size_ >= kShortRun;
   }
 
-  // The next patch, once the last has been stored; false after the end.
-  [[gnu::noinline]] bool next(Patch& patch) {
-    if (at_depth_ == depth_) return buffer_.finish(), false;
-    const int64_t strip_end = smaller(strip_begin_ + strip_, width_);
-    patch = {at_depth_,       at_row_,   rows_,
-             at_column_,      strip_end, row_start(out_, at_depth_, at_row_) + at_column_ * size_,
-             out_.row_stride, streams_};
-    if (pauses_) patch.bottom = smaller(rows_, (at_row_ / kMostRecentRows + 1) * kMostRecentRows);
-    if (buffers_) cut_at_lines(patch);
-
-    at_column_ = patch.right;
-    if (at_column_ < strip_end) return true;
-    at_row_ = patch.bottom < rows_ ? patch.bottom : 0;
-    if (at_row_ == 0) strip_begin_ = strip_end < width_ ? strip_end : 0;
-    if (at_row_ == 0 && strip_begin_ == 0) ++at_depth_;
-    at_column_ = strip_begin_;
-    return true;
+  template <class Write>
+  void for_each(int64_t top, int64_t bottom, Write write) const {
+    for (int64_t depth = 0; depth < depth_; ++depth) {
+      for (int64_t left = 0; left < width_; left += strip_) {
+        const int64_t right = smaller(left + strip_, width_);
+        for (int64_t row = top, column = left; row < bottom;) {
+          Patch patch{depth,           row,     bottom,
+                      column,          right,   row_start(out_, {depth, row}) + column * size_,
+                      out_.row_stride, streams_};
+          if (buffers_) cut_at_lines(patch, column == left);
+          write(patch);
+          column = patch.right < right ? patch.right : left;
+          if (column == left) row = patch.bottom;
+        }
+      }
+    }
   }
 
  private:
-  static constexpr int64_t kShortRow = 8 * kCacheLine;
+  static constexpr int64_t kShortRow = LineBuffer::kMaxAppend, kShortRun = 8 * kCacheLine;
 
   // Short rows go through the buffer. A long one needs it only for its head and its tail.
-  void cut_at_lines(Patch& patch) {
+  void cut_at_lines(Patch& patch, bool starts_row) const {
     const int64_t bytes = (patch.right - patch.left) * size_;
-    if (patch.left == strip_begin_ && (!rows_adjoin_ || patch.top == 0)) {
+    if (starts_row && (!rows_adjoin_ || patch.top == 0)) {
       // The lines at the ends of a run are stored the usual way, and a miss would stall the rest.
       const int64_t next_run = rows_adjoin_ ? out_.depth_stride : out_.row_stride;
       prefetch(patch.to, next_run);
@@ -135,17 +135,15 @@ class Patches {
 
   Operand out_;
   int64_t size_, depth_, rows_, width_, strip_;
-  bool pauses_;  // after every kMostRecentRows
   bool rows_adjoin_, streams_, buffers_;
-  int64_t at_depth_ = 0, strip_begin_ = 0, at_row_ = 0, at_column_ = 0;
-  LineBuffer buffer_;
+  LineBuffer& buffer_;
 };
 
 // A function of (column, values, lanes) that writes one row of an output beside the main one. It
 // has no line buffer, so it streams only what lies well.
 template <class Format>
-auto write_row(const Output& out, int64_t depth, int64_t row) {
-  return [&out, start = row_start(out, depth, row)](int64_t i, auto v, auto lanes) {
+auto write_row(const Output& out, Row row) {
+  return [&out, start = row_start(out, row)](int64_t i, auto v, auto lanes) {
     const int64_t size = size_of_float(Format::dtype(out.dtype));
     char* address = start + i * size;
     if (Format::kFused && out.accumulate) v = v + Format::read(address, out.dtype, lanes);
@@ -155,49 +153,64 @@ auto write_row(const Output& out, int64_t depth, int64_t row) {
   };
 }
 
-// Writes a kernel's main output. `row(depth, index)` gives a function of (column, lanes) with a
-// row's values, which a fused kernel also calls if `out` is not wanted. done(patch) follows each.
-template <class Format, class Rows, class Done = void (*)(const Patch&)>
-void write_rows(
-    const Tile& tile, const Output& out, const Rows& row, Done done = [](const Patch&) {}) {
-  constexpr int kOne = kLanes<typename Format::Real>, kFewVectors = 6;
+// Writes part of a kernel's main output. `formula(tile)` gives a function of (depth, index), which
+// gives one of (column, lanes) with a row's values. A fused kernel calls that even if the output is
+// not wanted. This is compiled apart for the reasons in sums.h.
+template <class Format, class Formula>
+[[gnu::flatten, gnu::noinline]] void write_patch(const Tile& shared, const Output& out,
+                                                 const Patch& given, Formula formula) {
+  constexpr int kOne = kLanes<typename Format::Real>;
+  Tile tile = shared;
+  Patch patch = given;
+  auto row = formula(tile);
   const DType dtype = Format::dtype(out.dtype);
-  const bool in_place =
-      tile.reads(out) || (Format::kFused && (tile.reads(tile.dx_copy) || tile.reads(tile.dgate) ||
-                                             tile.reads(tile.dskip)));
-  Patches patches(tile, out);
-  for (Patch next; patches.next(next);) {
-    Patch patch = next;
-    const int64_t width = patch.right - patch.left;
-    const int rest = static_cast<int>(width % kOne);
-    auto for_each_row = [&](auto walk) {
-      char* to = patch.to;
-      for (int64_t r = patch.top; r < patch.bottom; ++r, to += patch.stride) {
-        auto value = row(patch.depth, r);
-        walk([&](int64_t i, auto lanes, bool streaming = false) {
-          char* address = to + i * size_of_float(dtype);
-          prefetch_lines<Format>(address, size_of_float(dtype), out.ahead, lanes);
-          auto v = value(patch.left + i, lanes);
-          if (!Format::kFused || out.data) Format::write(address, dtype, v, lanes, streaming);
-        });
-      }
+  const int64_t size = size_of_float(dtype), ahead = out.ahead;
+  const bool is_wanted = !Format::kFused || out.data, prefetches = tile.prefetches;
+  const int rest = static_cast<int>((patch.right - patch.left) % kOne);
+  char* to = patch.to - patch.left * size;
+  for (int64_t r = patch.top; r < patch.bottom; ++r, to += patch.stride) {
+    auto value = row(patch.depth, r);
+    auto write = [&](int64_t i, auto lanes, bool streaming) {
+      auto v = value(i, lanes);
+      if (!is_wanted) return;
+      if (streaming) return Format::write(to + i * size, dtype, v, lanes, true);
+      if (prefetches) prefetch_lines<Format>(to + i * size, size, ahead, lanes);
+      Format::write(to + i * size, dtype, v, lanes, false);
     };
-    // Writing some values twice is faster than writing part of a vector, if they come out the same.
-    const bool overlaps = rest && width > kOne && !in_place;
-    if (!Format::kFused && !rest && width <= kFewVectors * kOne) {  // too short to repay two loops
-      for_each_row([&](auto write) {
-        for (int64_t i = 0; i < width; i += kOne) write(i, Full{}, patch.streaming);
-      });
-    } else if (width >= kOne) {
-      for_each_row([&](auto write) {
-        for_each_whole<Format>(0, width,
-                               [&](int64_t i, auto lanes) { write(i, lanes, patch.streaming); });
-        if (overlaps) write(width - kOne, Overlapping{{}, rest});
-      });
-    }
-    if (rest && !overlaps) for_each_row([&](auto write) { write(width - rest, rest); });
-    done(patch);
+    for_each_whole<Format>(patch.left, patch.right,
+                           [&](int64_t i, auto lanes) { write(i, lanes, patch.streaming); });
+    if (!rest) continue;
+    patch.overlaps ? write(patch.right - kOne, Overlapping{{}, rest}, false)
+                   : write(patch.right - rest, rest, false);
   }
 }
+
+// Writes a kernel's main output, some rows at a time.
+template <class Format>
+class RowWriter {
+ public:
+  // With `once`, no value may be computed twice.
+  RowWriter(const Tile& tile, const Output& out, LineBuffer& buffer, bool once = false)
+      : tile_(tile),
+        out_(out),
+        patches_(tile, out, buffer),
+        once_(once || tile.reads(out) ||
+              (Format::kFused &&
+               (tile.reads(tile.dx_copy) || tile.reads(tile.dgate) || tile.reads(tile.dskip)))) {}
+
+  template <class Formula>
+  void write(int64_t top, int64_t bottom, Formula formula) const {
+    patches_.for_each(top, bottom, [&](Patch& patch) {
+      patch.overlaps = !once_ && patch.right - patch.left > kLanes<typename Format::Real>;
+      write_patch<Format>(tile_, out_, patch, formula);
+    });
+  }
+
+ private:
+  const Tile& tile_;
+  const Output& out_;
+  Patches patches_;
+  bool once_;
+};
 
 }  // namespace pynorm::cpu::PYNORM_ISA

@@ -4,8 +4,7 @@ namespace pynorm::cpu {
 namespace {
 
 // Below these, lanes are faster than tiles.
-constexpr int64_t kFewValues = 8;          // of a statistic
-constexpr int64_t kFewInCentredRows = 12;  // likewise, where a tile would sum them twice
+constexpr int64_t kFewValues = 8;  // of a statistic
 constexpr int64_t kFewInFewColumns = 40, kFewColumns = 12;
 constexpr int64_t kFewPositions = 12;  // of a channel in one sample
 constexpr int64_t kSmallSample = 256;
@@ -27,7 +26,7 @@ bool has_outers_as_items(const FeatureProblem& p) {
 bool suits(const FeatureProblem& p) {
   const FeatureShape& shape = p.shape;
   const bool by_length = shape.rows || p.has(Stages::parameters_per_statistic);
-  if (by_length) return shape.reduced < (p.scaling.centred ? kFewInCentredRows : kFewValues);
+  if (by_length) return shape.reduced < kFewValues;
   const bool has_few_columns = shape.inner < kFewColumns && shape.outer >= kLaneGrain;
   return shape.reduced < (has_few_columns ? kFewInFewColumns : kFewValues);
 }

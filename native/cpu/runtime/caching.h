@@ -23,12 +23,15 @@ struct Caching {
   // `bytes` counts every full-size array, and `unit_bytes` what is read of them for one unit.
   Caching(int64_t bytes, int64_t unit_bytes, bool by_unit)
       : is_large(bytes > usable_cache_bytes() && bytes > get_num_threads() * 2 * kMiB),
+        is_near(bytes <= usable_cache_bytes() / 2 && last_cache_is_near()),
         holds_unit(by_unit && unit_bytes <= 512 * kKiB),
         prefetches_units(is_large && holds_unit) {}
 
   // The arrays come from memory. Results are written past the cache, which saves reading each of
   // their lines before it is overwritten.
   bool is_large;
+  // They surely come from a cache whose latency the hardware hides.
+  bool is_near;
   // The passes after the first find a unit in the core's own cache.
   bool holds_unit;
   // The last pass brings in the next unit. That costs more than it gains from a nearer cache.
@@ -44,37 +47,46 @@ inline Output output(const Tile& tile, const Operand& to, const Caching& caching
 constexpr int64_t kLookahead = 4 * kKiB;
 
 // It does on long runs from a near cache, where our prefetches would only be in its way.
-inline bool hardware_keeps_up(const Tile& tile, const Operand& operand) {
+inline bool hardware_keeps_up(const Tile& tile, const Operand& operand, bool sums_columns) {
   const int64_t row_bytes = tile.width * size_of(operand.dtype);
-  const int64_t run_bytes = operand.row_stride == row_bytes ? tile.rows * row_bytes : row_bytes;
-  const bool reads_in_order =
-      !tile.across || (operand.row_stride == row_bytes && row_bytes <= kKiB);
-  return !tile.is_large && reads_in_order && run_bytes >= kLookahead && last_cache_is_near();
+  const bool is_one_run = operand.row_stride == row_bytes && !sums_columns;
+  return tile.is_near && (is_one_run ? tile.rows : 1) * row_bytes >= kLookahead;
 }
 
 // How far ahead to prefetch an operand that comes in as its tile is walked.
-inline int64_t lookahead(const Tile& tile, const Operand& operand) {
-  if (hardware_keeps_up(tile, operand)) return 0;
-  if (tile.across)
-    return std::max(rows_in_flight(tile.width), kLookahead / (tile.width * 4)) * operand.row_stride;
+inline int64_t lookahead(const Tile& tile, const Operand& operand, bool sums = false) {
+  if (hardware_keeps_up(tile, operand, sums && tile.across)) return 0;
+  const int64_t row_bytes = tile.width * size_of(operand.dtype);
+  if (tile.across) {
+    return std::max(sums ? kRowsInFlight : 1, kLookahead / row_bytes) * operand.row_stride;
+  }
   if (tile.depth > 1) return operand.depth_stride;
   // What lies between rows, such as other heads, is not for this tile.
-  const int64_t row_bytes = tile.width * size_of(operand.dtype);
   if (operand.row_stride == row_bytes || row_bytes > kLookahead) return kLookahead;
   return kLookahead / row_bytes * operand.row_stride;
 }
 
-inline void look_ahead_in_inputs(Tile& tile) {
+inline void look_ahead_in_inputs(Operation operation, Tile& tile) {
+  const bool sums = operation == kMoments || operation == kGradientSums;
   for (Operand* input : tile.inputs()) {
-    if (input->data) input->ahead = lookahead(tile, *input);
+    if (input->data) input->ahead = lookahead(tile, *input, sums);
   }
 }
 
-// An output is always walked row by row.
 inline void look_ahead_in_output(const Tile& tile, Output& out) {
-  if (!out.data || out.streaming || hardware_keeps_up(tile, out)) return;
-  out.ahead =
-      tile.across ? ceil_div(kLookahead, tile.width * 4) * out.row_stride : lookahead(tile, out);
+  if (out.data && !out.streaming) out.ahead = lookahead(tile, out);
+}
+
+// Cuts a tile into batches that repay their calls and stay in the nearest cache. Each prefetches
+// the next. Wide rows with a weight do not stay, and several of them share each strip of it.
+inline void plan_batches(Tile& tile) {
+  const int64_t group_bytes = tile.group * tile.width * size_of(tile.x.dtype);
+  int64_t groups = tile.weight.data && tile.width > kWideRow ? 8 : 1;
+  while (2 * groups * group_bytes <= 16 * kKiB) groups *= 2;
+  tile.batch = groups * tile.group;
+  tile.for_each_operand([&](Operand& operand) {
+    if (!hardware_keeps_up(tile, operand, false)) operand.ahead = tile.batch * operand.row_stride;
+  });
 }
 
 }  // namespace pynorm::cpu

@@ -5,6 +5,9 @@
 // cache (by unit). Otherwise all threads share the parts of a step before the next starts (by
 // step). Units, blocks and the parts of a reduction follow from the shape alone, so both ways, and
 // any number of threads, add the same numbers in the same order.
+//
+// By unit, small statistics take a shorter way to the same bits: one kernel does all the steps, for
+// a batch of a few at a time. The steps get what it has left.
 #pragma once
 
 #include <memory>
@@ -32,6 +35,7 @@ struct Task {
   double* slot;            // the unit's memory, from prepare to apply
   int thread;
   KernelMemory* memory;  // the thread's
+  int64_t done = 0;      // the unit's first statistics, which batches have finished
 };
 
 class Schedule {
@@ -51,6 +55,7 @@ class Schedule {
 
   // A job has reduce_parts, apply_parts and slot_size, and the steps prepare(task), reduce(task,
   // part), merge(task) and apply(task, part). With all_at_once, exchange(task_of) follows merge.
+  // in_batches(task) sets task.done, and says whether that is the whole unit.
   template <class Job>
   void run(const Job& job, Workspace& workspace) const {
     const int64_t slot_size = ceil_div(job.slot_size, 16) * 16;  // threads share no cache line
@@ -94,13 +99,14 @@ class Schedule {
     parallel_for(threads, work_.blocks, [&](int thread, int64_t block) {
       const int64_t begin = first_unit(block), end = first_unit(block + 1);
       for (int64_t unit = begin; unit < end; ++unit) {
-        const Task task{unit,
-                        block,
-                        unit == begin,
-                        unit + 1 == end,
-                        slots + thread * slot_size,
-                        thread,
-                        memory_[thread].get()};
+        Task task{unit,
+                  block,
+                  unit == begin,
+                  unit + 1 == end,
+                  slots + thread * slot_size,
+                  thread,
+                  memory_[thread].get()};
+        if (job.in_batches(task)) continue;
         job.prepare(task);
         for (int64_t part = 0; part < job.reduce_parts; ++part) job.reduce(task, part);
         job.merge(task);
@@ -156,6 +162,7 @@ class Schedule {
 
 // For a job to inherit the steps that it has no use for.
 struct OptionalSteps {
+  bool in_batches(Task&) const { return false; }
   void prepare(const Task&) const {}
   void reduce(const Task&, int64_t) const {}
   void merge(const Task&) const {}

@@ -10,6 +10,8 @@ namespace pynorm::cpu {
 constexpr int64_t kKiB = 1024, kMiB = 1024 * kKiB;
 
 struct Span {
+  Span from(int64_t skipped) const { return {begin + skipped, count - skipped}; }
+
   int64_t begin, count;
 };
 

@@ -5,12 +5,22 @@
 namespace pynorm::cpu {
 namespace {
 
+bool is_plain(Operation operation, Tile& tile) {
+  bool alike = true;
+  tile.for_each_operand([&](const Operand& operand) { alike &= operand.dtype == tile.x.dtype; });
+  const bool writes_plainly = operation != kInputGradient || (tile.dx.data && !tile.dx.accumulate);
+  return alike && writes_plainly && is_within(tile.pipeline.stages, plain_stage(tile.form));
+}
+
 Kernel choose(Operation operation, Tile& tile) {
   const OperationKernels& choices = *kernels().operations[operation];
   const DType dtype = tile.x.dtype;
-  bool is_plain = is_within(tile.pipeline.stages, plain_stages(tile.form));
-  tile.for_each_operand([&](const Operand& operand) { is_plain &= operand.dtype == dtype; });
-  if (is_plain) return choices.plain[static_cast<int>(dtype)];
+  tile.prefetches = false;
+  tile.for_each_operand([&](const Operand& operand) { tile.prefetches |= operand.ahead != 0; });
+  if (is_plain(operation, tile)) {
+    const bool is_bare = tile.pipeline.stages == Stages::none;
+    return (is_bare ? choices.bare : choices.staged).by_dtype[static_cast<int>(dtype)];
+  }
   // A sum is rounded once, so nothing of float64 is narrowed on the way.
   const bool adds_doubles = operation == kAdd && (tile.residual.dtype == DType::float64 ||
                                                   tile.total.dtype == DType::float64);
@@ -29,6 +39,7 @@ Tile slice(Tile tile, int64_t begin, int64_t end) {
   }
   if (tile.first) tile.first += begin, tile.second += begin;
   if (tile.across) tile.depth = 1;
+  tile.earlier_rows += begin;
   (tile.across ? tile.width : tile.rows) = end - begin;
   return tile;
 }
@@ -36,7 +47,7 @@ Tile slice(Tile tile, int64_t begin, int64_t end) {
 }  // namespace
 
 void run(Operation operation, Tile& tile) {
-  if (choose(operation, tile)(tile, tile.memory->too_wide)) return;
+  if (choose(operation, tile)(tile, tile.memory->too_wide) == tile.statistics()) return;
 
   std::bitset<kMaxStatistics> too_wide;  // a copy, since the calls below mark their own
   for (int64_t i = 0; i < tile.statistics(); ++i) too_wide[i] = tile.memory->too_wide[i] != 0;
@@ -52,6 +63,10 @@ void run(Operation operation, Tile& tile) {
       run(operation, some);
     }
   }
+}
+
+int64_t run_in_batches(Operation operation, Tile& tile) {
+  return is_plain(operation, tile) ? choose(operation, tile)(tile, tile.memory->too_wide) : 0;
 }
 
 }  // namespace pynorm::cpu

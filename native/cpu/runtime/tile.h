@@ -14,15 +14,30 @@ constexpr int64_t kMaxStatistics = 1024;  // per tile
 constexpr int64_t kMostRecentRows = 64;   // added in float32 to the gradients of parameters
 constexpr int64_t kMostKept = 16384;      // values, between the passes over a unit
 
-// The rows that a sum down columns reads side by side. Many wide ones would evict each other.
-constexpr int64_t rows_in_flight(int64_t width) { return width <= 512 ? 16 : 4; }
+// Beyond this many values, a feature norm's row and its parameters outgrow the nearest cache.
+constexpr int64_t kWideRow = 1536;
+
+// The rows that a sum down columns reads side by side.
+constexpr int64_t kRowsInFlight = 4;
 
 // A full-size array from the tile's first element on. Distances are in bytes.
 struct Operand {
-  char* data = nullptr;
-  DType dtype = DType::float32;
-  int64_t depth_stride = 0, row_stride = 0;
-  int64_t ahead = 0;  // reading an address prefetches the one this far on
+  PYNORM_INLINE Operand(char* data = nullptr, DType dtype = DType::float32,
+                        int64_t depth_stride = 0, int64_t row_stride = 0, int64_t ahead = 0)
+      : data(data),
+        dtype(dtype),
+        depth_stride(depth_stride),
+        row_stride(row_stride),
+        ahead(ahead) {}
+  // Field by field, so that a kernel's copy of a tile costs nothing for what it does not use.
+  PYNORM_INLINE Operand(const Operand& other)
+      : Operand(other.data, other.dtype, other.depth_stride, other.row_stride, other.ahead) {}
+  Operand& operator=(const Operand&) = default;
+
+  char* data;
+  DType dtype;
+  int64_t depth_stride, row_stride;
+  int64_t ahead;  // reading an address prefetches the one this far on
 };
 
 struct Output : Operand {
@@ -42,10 +57,10 @@ enum class Form {
 
 constexpr bool has_mean(Form form) { return form == Form::centred || form == Form::channel; }
 
-// The stages that the kernels of each form are compiled with. ReLU costs less than the branches of
-// the fused ones would, so the plain ones have it too.
-constexpr Stages plain_stages(Form form) {
-  return form == Form::channel ? stage_of(Activation::relu) | Stages::frozen : Stages::add;
+// The stages that the kernels of each form are compiled with. Plain kernels have no branches: there
+// is one without any stage, and one with the most usual.
+constexpr Stages plain_stage(Form form) {
+  return form == Form::channel ? stage_of(Activation::relu) : Stages::add;
 }
 constexpr Stages fused_stages(Form form) {
   if (form == Form::gated) return kGates;
@@ -60,10 +75,16 @@ constexpr int64_t cost_of(Stages stages) {
 
 // What would not fit on a small stack. Each thread of a call has its own.
 struct alignas(kCacheLine) KernelMemory {
-  double coefficients[8][kMaxStatistics];
-  double column_sums[2][kMaxStatistics + 16];  // with room for a last vector that overlaps
-  double per_lane[7][kMaxStatistics];          // statistics, repeated for a tile of folded rows
-  int64_t too_wide[kMaxStatistics];
+  // A value per statistic. The padding takes a last vector that is not full, and keeps the starts
+  // of the arrays out of each other's sets in the cache.
+  static constexpr int64_t kPadded = kMaxStatistics + 16;
+
+  char coefficients[8 * sizeof(double[kPadded])];
+  double first[kPadded], second[kPadded];  // a reduction's results
+  double per_row[2][kPadded];              // what the rows of a group have in common
+  double column_sums[2][kPadded];
+  double per_lane[7][kPadded];  // statistics, repeated for a tile of folded rows
+  int64_t too_wide[kPadded];
   float kept_dz[kMostKept];
 };
 
@@ -75,6 +96,9 @@ struct TileShape {
   int64_t depth = 1, rows = 0, width = 0;
   bool across = false;
   Form form = Form::centred;
+  // For kForward and kBackward: the neighbouring rows that share a statistic, and the rows that go
+  // from their sums to their results together, which are whole groups.
+  int64_t group = 1, batch = 0;
 };
 
 constexpr int kInputCount = 6, kOutputCount = 8;
@@ -114,8 +138,10 @@ struct TileArrays {
 struct TileStatistics {
   const double *mean = nullptr, *rstd = nullptr;
   const double *channel_weight = nullptr, *channel_bias = nullptr;
-  // dx = gain * (g - mean_g - x̂ * mean_gx), with g as in kGradientSums.
-  const double *gain = nullptr, *mean_g = nullptr, *mean_gx = nullptr;
+  // For dx: the forward call's rstd, also where x is normalized already and `rstd` is 1; and the
+  // sums of kGradientSums over a whole statistic, with the weight in them.
+  const double *gain = nullptr, *sum_g = nullptr, *sum_gx = nullptr;
+  Scaling scaling{};
   double negligible_variance = 0;
 };
 
@@ -128,41 +154,53 @@ inline double negligible_variance(Scaling scaling, int64_t count) {
 // What a reduction writes.
 struct TileSums {
   double *first = nullptr, *second = nullptr;  // per statistic
+  double* found_rstd = nullptr;                // likewise, by kForward
   // kParameterSums adds to dbias and dweight. So does kInputGradient along the rows of a feature
-  // norm, if they are given; but in float32 it adds to the recent ones. It empties those after
-  // every kMostRecentRows, and leaves the last to the driver.
+  // norm, if they are given; but in float32 it adds to the recent ones. It empties those between
+  // runs of kMostRecentRows, and leaves the last to the driver.
   double *dbias = nullptr, *dweight = nullptr;
-  float *recent_dbias = nullptr, *recent_dweight = nullptr;
+  float *recent_dbias = nullptr, *recent_dweight = nullptr;  // with room for a whole last vector
+  int64_t earlier_rows = 0;                                  // of the unit, for counting those
 };
 
 struct Tile : TileShape, TileArrays, TileStatistics, TileSums {
-  Tile(KernelMemory* memory, bool is_large) : memory(memory), is_large(is_large) {}
+  Tile(KernelMemory* memory, bool is_near) : memory(memory), is_near(is_near) {}
 
   Pipeline pipeline;  // less the stages that are the driver's own
   KernelMemory* memory;
-  bool is_large;  // as in Caching
+  bool is_near;             // as in Caching
+  bool prefetches = false;  // any operand does
 };
 
 inline constexpr const double* Tile::* kStatisticInputs[] = {
-    &Tile::mean, &Tile::rstd,   &Tile::channel_weight, &Tile::channel_bias,
-    &Tile::gain, &Tile::mean_g, &Tile::mean_gx};
+    &Tile::mean, &Tile::rstd,  &Tile::channel_weight, &Tile::channel_bias,
+    &Tile::gain, &Tile::sum_g, &Tile::sum_gx};
 
 enum Operation {
   kAdd,            // total = x + residual
   kMoments,        // first = mean, second = m2
   kNormalize,      // y
   kGradientSums,   // first = Σ g, second = Σ g * x̂; g is dy times weight or activation slope
-  kParameterSums,  // feature norms: dbias += Σ dy, dweight += Σ dy * x̂ over the statistics
+  kParameterSums,  // feature norms, across: dbias += Σ dy, dweight += Σ dy * x̂
   kInputGradient,  // dx, with dtotal added; and dx_copy, dgate and dskip
   kOperationCount,
+  // Rows that hold whole statistics go from their sums to their results a batch at a time, while
+  // they are in the nearest cache. The bits are those of the operations above.
+  kForward = kNormalize,       // kMoments, and rstd, first
+  kBackward = kInputGradient,  // kGradientSums first
 };
 
-// A kernel that computes in float32 declines a tile with statistics past that range: it marks
-// those in `too_wide`, writes no result, and returns false.
-using Kernel = bool (*)(const Tile& tile, int64_t* too_wide);
+// Returns how many statistics it has finished. A kernel that computes in float32 declines a tile
+// with any past that range: it marks those in `too_wide`, writes no result, and returns 0. With
+// batches, it stops before such a one.
+using Kernel = int64_t (*)(const Tile& tile, int64_t* too_wide);
+
+struct PlainKernels {
+  Kernel by_dtype[4];
+};
 
 struct OperationKernels {
-  Kernel plain[4];  // by dtype
+  PlainKernels bare, staged;  // without and with the plain stage
   Kernel fused, wide;
 };
 
@@ -179,6 +217,8 @@ struct Kernels {
   void (*add_into)(const double* sums, double* totals, int64_t count);
   void (*empty_into)(float* recent, double* totals, int64_t count);
   void (*rstd)(Scaling scaling, const double* m2, double* rstd, int64_t count);
+  // Gives each of `count` rows the sum of weight * sums over its group.
+  void (*weigh)(const double* sums, const double* weight, int64_t count, int64_t group, double* to);
 };
 
 // Those of the instruction set in use.
@@ -186,5 +226,9 @@ const Kernels& kernels();
 
 // Runs an operation in the narrowest arithmetic that serves each statistic.
 void run(Operation operation, Tile& tile);
+
+// Runs kForward or kBackward, and returns how many rows that has finished. It takes only plain
+// stages and values in range, and leaves the other rows to the separate operations.
+int64_t run_in_batches(Operation operation, Tile& tile);
 
 }  // namespace pynorm::cpu

@@ -17,6 +17,7 @@ namespace pynorm::cpu::PYNORM_ISA {
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+inline Doubles square_root(Doubles v) { return _mm512_sqrt_pd(v); }
 inline Floats at_most(Floats v, Floats limit) { return _mm512_min_ps(limit, v); }
 inline Floats at_least(Floats v, Floats limit) { return _mm512_max_ps(limit, v); }
 

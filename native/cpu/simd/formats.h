@@ -34,10 +34,14 @@ void store_floats(void* to, DType dtype, Bundle<Floats, count> v, Several<count>
 // A format is a kernel's view of memory: Real is what it computes in, kBundle the vectors that it
 // takes at once, kFused whether it has the stages around a norm, and dtype() settles an operand's
 // dtype at compile time where it can. This one is for a bare norm whose operands have one dtype.
-template <DType stored>
+template <DType stored, bool staged = false>
 struct Plain {
+  template <bool stage>
+  using Seeing = Plain<stored, staged && stage>;
+  static constexpr bool kStaged = staged;  // it always takes one stage
+
   using Real = std::conditional_t<stored == DType::float64, double, float>;
-  static constexpr int kBundle = 4;
+  static constexpr int kBundle = kVectorBytes == 32 && size_of(stored) >= 4 ? 2 : 4, kSumBundle = 4;
   static constexpr bool kFused = false;
   static constexpr DType dtype(DType) { return stored; }
 
@@ -61,8 +65,10 @@ struct Plain {
 
 // Any stages and dtypes, with x narrower than float64. A bundle shares the cost of each branch.
 struct Fused {
+  template <bool>
+  using Seeing = Fused;
   using Real = float;
-  static constexpr int kBundle = 4;
+  static constexpr int kBundle = 4, kSumBundle = 4;
   static constexpr bool kFused = true;
   static constexpr DType dtype(DType actual) { return actual; }
 
@@ -92,8 +98,10 @@ struct Fused {
 
 // Likewise in float64: for values past float32's range, and for an x of float64.
 struct Wide {
+  template <bool>
+  using Seeing = Wide;
   using Real = double;
-  static constexpr int kBundle = 1;
+  static constexpr int kBundle = 1, kSumBundle = 1;
   static constexpr bool kFused = true;
   static constexpr DType dtype(DType actual) { return actual; }
 
@@ -131,6 +139,21 @@ void for_each_half(Floats v, int lanes, Body body) {
   body(kLanes<double>, to_doubles(high_half(v)), lanes - kLanes<double>);
 }
 
+// Adds to as many values in memory as `v` has.
+template <class Real, class V>
+void add_whole(Real* sums, V v) {
+  if constexpr (kPartsOf<V> == 0) {
+    store(sums, v + load<V>(sums, Full{}), Full{});
+  } else {
+    store(sums, v + load<Vec<Real>>(sums, Several<kPartsOf<V>>{}), Several<kPartsOf<V>>{});
+  }
+}
+
+inline Bundle<Doubles, 1> widened(Doubles v) { return {{v}}; }
+inline Bundle<Doubles, 2> widened(Floats v) {
+  return {{to_doubles(low_half(v)), to_doubles(high_half(v))}};
+}
+
 // Adds float32 or float64 sums into float64 ones.
 template <class Lanes>
 void add_to(double* totals, Doubles v, Lanes lanes) {
@@ -143,10 +166,12 @@ void add_to(double* totals, Floats v, Lanes lanes) {
                 [&](int first, Doubles half, auto some) { add_to(totals + first, half, some); });
 }
 
-template <class V, int count>
-void add_to(double* totals, Bundle<V, count> v, Several<count>) {
-#pragma GCC unroll 4
-  for (int k = 0; k < count; ++k) add_to(totals + k * kLanes<Lane<V>>, v.parts[k], Full{});
+// A column that the compiler cannot follow from one turn of a loop to the next. It would advance a
+// pointer for every operand that a fused kernel might have, and most are absent.
+template <class Format>
+int64_t untracked(int64_t column) {
+  if constexpr (Format::kFused) asm("" : "+r"(column));
+  return column;
 }
 
 // Calls body(column, lanes) on bundles while they last, and then on whole vectors.
@@ -154,9 +179,10 @@ template <class Format, class Body>
 void for_each_whole(int64_t begin, int64_t end, Body body) {
   constexpr int kOne = kLanes<typename Format::Real>, kAll = Format::kBundle * kOne;
   if constexpr (Format::kBundle > 1) {
-    for (; begin <= end - kAll; begin += kAll) body(begin, Several<Format::kBundle>{});
+    for (; begin <= end - kAll; begin += kAll)
+      body(untracked<Format>(begin), Several<Format::kBundle>{});
   }
-  for (; begin <= end - kOne; begin += kOne) body(begin, Full{});
+  for (; begin <= end - kOne; begin += kOne) body(untracked<Format>(begin), Full{});
 }
 
 }  // namespace pynorm::cpu::PYNORM_ISA

@@ -12,6 +12,10 @@
 
 namespace pynorm::cpu::PYNORM_ISA {
 
+inline Doubles square_root(Doubles v) {
+  return Doubles{__builtin_sqrt(v[0]), __builtin_sqrt(v[1])};
+}
+
 // NaN stays NaN.
 inline Floats at_most(Floats v, Floats limit) { return v > limit ? limit : v; }
 inline Floats at_least(Floats v, Floats limit) { return v < limit ? limit : v; }

@@ -50,11 +50,15 @@ inline Doubles magnitude(Doubles v) { return bits_as<Doubles>(bits_as<Mask>(v) &
 inline Doubles at_most(Doubles v, Doubles limit) { return v > limit ? limit : v; }
 inline Doubles at_least(Doubles v, Doubles limit) { return v < limit ? limit : v; }
 
+// With memcpy, GCC would move a vector as one long integer, and often by way of the stack.
+template <class V>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  V value;
+};
+
 template <class V>
 V load(const void* from, Full) {
-  V v;
-  memcpy(&v, from, sizeof v);
-  return v;
+  return static_cast<const Unaligned<V>*>(from)->value;
 }
 
 template <class V>
@@ -65,7 +69,7 @@ V load(const void* from, int lanes) {
 template <class V>
 void store(void* to, V v, Full, bool streaming = false) {
   if (streaming) return store_streaming(to, v);
-  memcpy(to, &v, sizeof v);
+  static_cast<Unaligned<V>*>(to)->value = v;
 }
 
 template <class V>
