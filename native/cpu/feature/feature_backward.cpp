@@ -56,8 +56,10 @@ class Job : public OptionalSteps {
     if (sums_with_dx(p_) && p_.x.dtype != DType::float64) {
       recent_by_thread_ = schedule.by_unit || by_segment_;
       recent_stride_ = (by_segment_ ? 1 : applied_.pieces) * recent_part();
-      recent_ = workspace.take<float>((recent_by_thread_ ? schedule.threads : work.blocks) * 2 *
-                                      recent_stride_);
+      // A core prefetches past the end of its own, and would take lines from the next on each row.
+      recent_size_ = 2 * recent_stride_ + (schedule.by_unit && schedule.threads > 1) * kKiB;
+      recent_ = workspace.take<float>((recent_by_thread_ ? schedule.threads : work.blocks) *
+                                      recent_size_);
     }
     reduce_parts = wants_inputs(p_) || tiling.per_statistic ? tiling.segments.pieces : 0;
     apply_parts = applied_.pieces;
@@ -196,7 +198,7 @@ class Job : public OptionalSteps {
     if (!recent_) return;
     tile.earlier_rows = task.done;
     tile.recent_dweight = recent_ + (by_segment_ ? 0 : part * recent_part()) +
-                          (recent_by_thread_ ? task.thread : task.block) * 2 * recent_stride_;
+                          (recent_by_thread_ ? task.thread : task.block) * recent_size_;
     tile.recent_dbias = tile.recent_dweight + recent_stride_;
     if (!starts) return;
     std::fill_n(tile.recent_dweight, recent_part(), 0.0f);
@@ -232,7 +234,7 @@ class Job : public OptionalSteps {
   bool keeps_dz_;
   // Float32 sums of the latest rows. A thread that takes a block from end to end reuses its own.
   float* recent_ = nullptr;
-  int64_t recent_stride_ = 0;
+  int64_t recent_stride_ = 0, recent_size_ = 0;
   bool recent_by_thread_ = false;
 };
 
