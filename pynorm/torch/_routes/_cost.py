@@ -13,6 +13,7 @@ from pynorm.torch._private import hint
 # With fewer values, the host's time to call an operator is more than its kernel can save.
 _LEAST_ON_A_CPU = 1 << 20
 _LEAST_ON_A_GPU = 1 << 24
+_SMOOTH = ("silu", "gelu", "gelu_tanh")
 FROZEN = "frozen statistics make it pointwise, so it fuses with its neighbours as it is"
 
 
@@ -35,7 +36,14 @@ def why_traced(
     if x.is_cuda and not is_ours and (is_over_rows or norm.kind in ("batch", "instance")):
         return "on a GPU, Inductor runs it at about the speed of a copy"
     least = _LEAST_ON_A_GPU if x.is_cuda else _LEAST_ON_A_CPU
-    if is_over_rows and not x.is_cuda:  # Inductor is at its best there: forward, or on a norm alone
+    # A video VAE's tile. The kernels' exponential is faster than Inductor's.
+    has_exponential = norm.kind not in CHANNEL_KINDS and norm.activation in _SMOOTH
+    is_ahead = not has_gradient or (is_inner and weight is not None)
+    if has_exponential and is_ahead and not x.is_cuda:
+        least //= 4
+    elif (
+        is_over_rows and not x.is_cuda
+    ):  # Inductor is at its best there: forward, or on a bare norm
         is_fused = operands or norm.quantizes or norm.broadcasts(weight)
         least *= (1 if has_gradient else 4) * (1 if is_fused else 4)
     elif is_inner and not x.is_cuda:  # and at its worst with channels last
