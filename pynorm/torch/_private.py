@@ -95,6 +95,7 @@ def is_recorded() -> bool:
 has_storage = _find("torch._C:_has_storage") or (lambda _: False)
 is_implicitly_zero = _find("torch:Tensor._is_zerotensor") or _maybe
 without_subclasses = _find("torch._C:DisableTorchFunctionSubclass") or contextlib.nullcontext
+without_function_modes = _find("torch._C:DisableTorchFunction") or contextlib.nullcontext
 # How checkpointing leaves a layer once it has run again.
 StopRecomputation = _find("torch.utils.checkpoint:_StopRecomputationError") or ()
 UNKNOWN_HOOKS = (None, None)

@@ -30,7 +30,8 @@ from pynorm.torch._recompute._values import (
     View,
     current_stream,
 )
-from pynorm.torch._tensors import are_plain
+from pynorm.torch._routes import _kernel
+from pynorm.torch._tensors import PLAIN_TYPES, are_plain
 
 _MOST_DEPTH = 16  # reading a longer chain would bring back much of the model at once
 _MOST_COPIED = 0.75  # of a result's bytes, in the inputs that its recipe has to hold
@@ -90,8 +91,11 @@ class Recorder(TorchFunctionMode):
 
     def _view_of(self, tensor: Tensor) -> View | None:
         """None unless a recipe makes its values as they are now."""
-        recipe = self._recipes.get(tensor.untyped_storage()) if _is_dense(tensor) else None
+        has_storage = type(tensor) in PLAIN_TYPES and _private.has_storage(tensor)
+        recipe = self._recipes.get(tensor.untyped_storage()) if has_storage else None
         if recipe is None or recipe.dtype is not tensor.dtype or recipe.version.has_changed():
+            return None
+        if not _is_dense(tensor):
             return None
         return (
             View(recipe, Geometry.of(tensor)) if recipe.stream == current_stream(tensor) else None
@@ -109,7 +113,9 @@ class Recorder(TorchFunctionMode):
             return apply(x, weight, bias, call)
         route, norm, operands = call
         norm = _norms.repeatable(norm)
-        with self._busy(()):
+        # Going through this mode would double the cost of the call. Others must still see it.
+        unseen = _private.without_function_modes if route is _kernel else contextlib.nullcontext
+        with unseen(), self._busy(()):
             self._saved_by_norm = saved = list[tuple[Tensor, Saved]]()
             try:
                 results = apply(x, weight, bias, (route, norm, operands))
@@ -187,7 +193,7 @@ class Recorder(TorchFunctionMode):
 
     def _view_of_copy(self, tensor: Tensor) -> View | None:
         """For a copy of an argument, which the running call has made for itself."""
-        if not (self._arguments and _is_dense(tensor)):
+        if not self._arguments or type(tensor) is not Tensor:
             return None
         copy = _private.base(tensor)
         node = copy.grad_fn
