@@ -65,6 +65,11 @@ SUITES = {
     "layers": _Eager("the cost of a small call", models.LAYERS, threads=(1,), memory=False),
     "blocks": _Compiled("a norm and its neighbours, compiled", models.BLOCKS, modes=("step",)),
     "models": _Eager("whole models, before and after convert", models.MODELS),
+    "norm-heavy": _Eager(
+        "U-Nets, VAEs and ResNet-50 from MONAI, diffusers and transformers",
+        models.NORM_HEAVY,
+        ours=("converted", "recomputed"),
+    ),
     "compiled": _Compiled("whole models, compiled", models.MODELS),
     "gpu-models": _Eager("whole models in the precisions of a GPU", models.GPU_MODELS),
     "gpu-compiled": _Compiled("some of those, compiled", models.GPU_COMPILED),

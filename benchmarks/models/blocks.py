@@ -59,8 +59,14 @@ def block(kind: type[nn.Module], shape: tuple[int, ...], channels_last: bool, si
     return model, {name: each.requires_grad_() for name, each in inputs.items()}
 
 
-def layer(model: nn.Module, shape: tuple[int, ...], transposed: bool, size: Size) -> Built:
+def layer(
+    model: nn.Module,
+    shape: tuple[int, ...],
+    transposed: bool,
+    size: Size,
+    then: tuple[nn.Module, ...] = (),
+) -> Built:
     x = torch.randn(shape)
     x = x.mT.contiguous().mT if transposed else x
     # In a container, since nn.RMSNorm has another name for its input than the rest.
-    return nn.Sequential(copy.deepcopy(model)).to(x.device), {"input": x.requires_grad_()}
+    return copy.deepcopy(nn.Sequential(model, *then)).to(x.device), {"input": x.requires_grad_()}

@@ -49,9 +49,11 @@ def _compiled(model: nn.Module, backend: Any = "inductor") -> Any:
 CONTENDERS: dict[str, Callable[[nn.Module], Callable[..., Any]]] = {
     "eager": lambda model: model,
     "converted": _converted,
+    "recomputed": lambda model: pynorm.torch.recompute()(_converted(model)),
     "compile": _compiled,
     "converted-compile": lambda model: _compiled(_converted(model)),
     "backend": lambda model: _compiled(model, pynorm.torch.Backend()),
+    "recomputed-backend": lambda model: _compiled(model, pynorm.torch.Backend(recompute=True)),
     # Shows whether the back end leaves the right norms to Inductor.
     "forced-backend": lambda model: _compiled(model, pynorm.torch.Backend(force=True)),
 }

@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import nn
 
-from benchmarks.models import architectures, blocks
+from benchmarks.models import architectures, blocks, norm_heavy
 from benchmarks.models.contest import Model
 
 MODELS = [
@@ -14,6 +14,20 @@ MODELS = [
     Model("vae-decoder", architectures.vae_decoder),
     Model("resnet", architectures.resnet),
     Model("efficientnet", architectures.efficientnet),
+]
+
+_NORM_HEAVY = {
+    "DynUNet": norm_heavy.dynunet,
+    "SegResNet": norm_heavy.segresnet,
+    "KL decoder": norm_heavy.kl_decoder,
+    "Wan decoder": norm_heavy.wan_decoder,
+    "ResNet-50": norm_heavy.resnet50,
+}
+NORM_HEAVY = [
+    Model(f"{name}, channels {layout}", partial(build, channels_last=layout == "last"), precision)
+    for precision in ("autocast", "float32")
+    for layout in ("last", "first")
+    for name, build in _NORM_HEAVY.items()
 ]
 
 GPU_COMPILED = [
@@ -66,8 +80,22 @@ _SMALL = {
     "BatchNorm3d": (nn.BatchNorm3d(8), (2, 8, 2, 2, 4)),
     "SyncBatchNorm": (nn.SyncBatchNorm(8), (2, 8, 4, 4)),
 }
+_SMALL_BLOCKS = {
+    "LayerNorm": nn.GELU(),
+    "RMSNorm": nn.SiLU(),
+    "GroupNorm": nn.SiLU(),
+    "InstanceNorm2d, affine": nn.LeakyReLU(inplace=True),
+    "BatchNorm2d": nn.ReLU(inplace=True),
+}
 LAYERS = [
     Model(name + ", transposed" * turned, partial(blocks.layer, *row, turned), gradient_bound=1e-3)
     for name, row in _SMALL.items()
     for turned in (False, True)
+] + [
+    Model(
+        f"{name} + {type(activation).__name__}",
+        partial(blocks.layer, *_SMALL[name], False, then=(activation,)),
+        gradient_bound=1e-3,
+    )
+    for name, activation in _SMALL_BLOCKS.items()
 ]

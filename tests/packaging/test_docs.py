@@ -70,3 +70,12 @@ def test_links_lead_somewhere(page):
 def test_main_example(capsys):
     runpy.run_path(str(ROOT / "examples" / "normalize.py"), run_name="__main__")
     assert "All results are within" in capsys.readouterr().out
+
+
+def test_the_u_net_learns_alike_in_less_memory(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train_unet.py", "--side=16", "--steps=2"])
+    runpy.run_path(str(ROOT / "examples" / "train_unet.py"), run_name="__main__")
+    lines = re.findall(r"([\d.]+) MiB.* → ([\d.]+)", capsys.readouterr().out)
+    peaks, losses = np.array(lines, float).T
+    assert peaks[2] < min(peaks[:2])
+    assert losses[2] == losses[1] == pytest.approx(losses[0], abs=1e-3)
