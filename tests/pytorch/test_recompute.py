@@ -15,6 +15,7 @@ from emulator import torch_double
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pynorm.torch
@@ -136,6 +137,7 @@ WRITES = {
     "numpy": _Doubled.apply,
     "foreach": lambda y: torch._foreach_neg_([y.detach()]),
     "out": lambda y: torch.tanh(torch.ones(SHAPE), out=y.detach()),
+    "as integers": lambda y: y.detach().view(torch.int32).add_(1000),
     "dropout": lambda y: F.dropout(y, inplace=True),
 }
 
@@ -247,7 +249,7 @@ WAYS = {
     "nested": within(recompute, recompute),
     "inside save_on_cpu": within(save_on_cpu, recompute),
     "around save_on_cpu": within(recompute, save_on_cpu),
-    "under a mode": within(recompute, PassOperators),
+    "under a mode and hooks": within(save_on_cpu, recompute, PassOperators),
     "inside a checkpoint": checkpointed(within(recompute), use_reentrant=False),
     "around a checkpoint": around(checkpointed(within(), use_reentrant=False)),
     "inside a reentrant checkpoint": checkpointed(within(recompute), use_reentrant=True),
@@ -262,6 +264,22 @@ def test_it_composes(run):
     assert_same_bits(found[:3], exact[:3])
     with recompute():  # around the backward pass too
         assert_same_bits(train(run)[:3], exact[:3])
+
+
+class _Rounding(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        y = function(*arguments, **(keywords or {}))
+        return y.round() if function is torch.ops.aten.silu.default else y
+
+
+def test_what_a_mode_has_computed_is_kept():
+    def activated(*arguments):
+        y = norm(*arguments)
+        with _Rounding():
+            return F.silu(y)
+
+    assert is_kept(activated)
+    assert is_kept(lambda *arguments: within(_Rounding)(lambda _: norm(*arguments), None))
 
 
 def test_an_input_that_comes_back_with_other_strides_gives_the_same_result():
@@ -398,6 +416,21 @@ def test_the_back_end_keeps_only_the_inputs(autocast):
         counts.append(len(sizes))
     assert counts == [5, 3]
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("written", ["cache", "bias"])
+def test_the_back_end_does_not_recompute_from_what_the_graph_overwrites(written):
+    def function(m, x):
+        y = m.last(torch.cat([2 * m.cache, F.group_norm(x, 2, m.weight, m.bias)], 1))
+        with torch.no_grad():
+            getattr(m, written).add_(1)
+        return y
+
+    model = Model(function, weight=torch.randn(6), bias=torch.randn(6), last=nn.Conv2d(12, 6, 1))
+    model.register_buffer("cache", torch.randn(SHAPE))
+    backend = Traced(aot=True)
+    backend.recompute = True
+    assert fused(model, [torch.randn(SHAPE)], backend=backend) == ["group"]
 
 
 def test_the_back_end_then_takes_small_norms_that_have_a_gradient():

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from pynorm.torch._recognize._calls import CASTS, CONVOLUTIONS, VIEWS, name_of, written_by
+from pynorm.torch._recognize._memory import Memory
 from pynorm.torch._recognize._values import example, is_tensor
 from pynorm.torch._recognize._views import add_call
 from pynorm.torch._routes._operators import parse
@@ -20,10 +21,11 @@ _SAVE_THEIR_INPUT = frozenset([*CONVOLUTIONS, *_TRANSPOSED, "linear", "matmul"])
 
 def mark_for_recomputation(graph: Graph) -> None:
     """Each call whose result a later layer saves, and the cheap steps on the way there."""
-    following = set[Node]()
+    following, stale = set[Node](), _reading_what_changes(graph)
     for node in graph.nodes:
         is_cheap = name_of(node) in _CHEAP and written_by(node) == []
-        if _is_repeatable(node) or (is_cheap and not following.isdisjoint(node.all_input_nodes)):
+        follows = is_cheap and not following.isdisjoint(node.all_input_nodes)
+        if (follows or _is_repeatable(node)) and node not in stale:
             following.add(node)
     marked = set[Node]()
     for node in sorted(following, reverse=True):
@@ -43,6 +45,20 @@ def _is_repeatable(node: Node) -> bool:
         return False
     norm, *_, operands, is_forced = parse(node.args)
     return is_forced and norm.process_group is None and operands["residual"] is None
+
+
+def _reading_what_changes(graph: Graph) -> set[Node]:
+    """What the compiler could make again from an input that the graph has overwritten by then."""
+    memory, found = Memory(graph), set[Node]()
+    for node in graph.nodes:
+        sources = set(node.all_input_nodes)
+        if name_of(node) == "pynorm":
+            sources -= set(written_by(node) or ())  # running statistics, which it does not read
+        if node.op in ("placeholder", "get_attr"):
+            found |= {node} if memory.writers(node) else set()
+        elif name_of(node) not in _SAVE_THEIR_INPUT and not found.isdisjoint(sources):
+            found.add(node)
+    return found
 
 
 def _cast_for(node: Node, user: Node) -> Node:

@@ -52,7 +52,7 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self, outer: tuple[Any, Any] | None) -> None:
         super().__init__()
-        self._outer = outer
+        self.outer = outer
         self._recipes = weakref.WeakKeyDictionary[torch.UntypedStorage, Recipe]()
         self._is_busy = False  # in a call, whose inner calls are not the model's
         self._arguments: Sequence[Tensor] = ()  # of that call, if it is a known one
@@ -72,6 +72,8 @@ class Recorder(TorchFunctionMode):
         tensors = [e for e in _functions.leaves((arguments, keywords)) if isinstance(e, Tensor)]
         is_step = function in REPEATED or function in COPIES
         is_known = (is_step or function in READERS) and "out" not in keywords
+        # Another mode may change what a call computes. But both runs of a checkpoint must agree.
+        is_known = is_known and (self.outer is not None or not _private.is_watched())
         with self._busy(tensors if is_known else ()):
             if not is_known:
                 for each in filter(_is_dense, tensors):
@@ -177,7 +179,7 @@ class Recorder(TorchFunctionMode):
         return View(self._kept(copy), Geometry.of(copy))
 
     def _kept(self, tensor: Tensor) -> Value:
-        return Kept(tensor) if self._outer is None else Packed(tensor, self._outer)
+        return Kept(tensor) if self.outer is None else Packed(tensor, self.outer)
 
     def __call__(self, tensor: Tensor) -> Saved:
         saved = Saved()
@@ -217,7 +219,7 @@ class Recorder(TorchFunctionMode):
         else:
             saved.content, value = view, view.value
             # Under other hooks autograd would not have noticed a change either.
-            saved.version = value.version if self._outer is None else None  # type: ignore[attr-defined]
+            saved.version = value.version if self.outer is None else None  # type: ignore[attr-defined]
         value.add_reader()
 
     @staticmethod

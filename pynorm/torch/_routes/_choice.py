@@ -34,8 +34,9 @@ def forward_route(x: Tensor, *others: Tensor | None) -> ModuleType | None:
         return _kernel
     # Checkpointing runs a layer twice, perhaps only once under the mode, and takes what one run
     # saved for the other's. So there a mode must not change whose layer it is.
-    is_hooked = _private.saved_tensor_hooks(True) is not None
-    return _operators if is_hooked and not _private.is_recorded() else None
+    hooks = _private.saved_tensor_hooks(True)
+    hooks = hooks and getattr(hooks[0], "outer", hooks)  # recompute()'s own do not count
+    return _operators if hooks and not _private.is_recorded() else None
 
 
 def backward_route(dy: Tensor, dtotal: Tensor | None) -> ModuleType:
