@@ -3,6 +3,9 @@
 Each has its real widths. "tiny" keeps those too, on an input that only tries out the benchmark.
 """
 
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -20,22 +23,24 @@ def _built(model: nn.Module, keyword: str, shape: tuple[int, ...], channels_last
     return model, {keyword: x.to(memory_format=_LAST[x.dim()]) if channels_last else x}
 
 
+def _monai_networks() -> Any:
+    # PyTorch 2.16 lacks a decorator that MONAI 1.6 applies to another network, as it is imported.
+    vars(torch.jit).setdefault("interface", lambda cls: cls)
+    return importlib.import_module("monai.networks.nets")
+
+
 def dynunet(size: Size, channels_last: bool) -> Built:
     """MONAI's nnU-Net, with instance norm and leaky ReLU."""
-    from monai.networks.nets import DynUNet
-
     levels, side = pick(size, (3, 8), (5, 48), (6, 128))
     strides = [1] + [2] * (levels - 1)
-    model = DynUNet(3, 1, 3, [3] * levels, strides, strides[1:])
+    model = _monai_networks().DynUNet(3, 1, 3, [3] * levels, strides, strides[1:])
     return _built(model, "x", (2, 1, side, side, side), channels_last)
 
 
 def segresnet(size: Size, channels_last: bool) -> Built:
     """As MONAI trains it on brain tumours, with group norm and ReLU."""
-    from monai.networks.nets import SegResNet
-
     side = pick(size, 8, 48, 128)
-    model = SegResNet(init_filters=16, in_channels=4, out_channels=3)
+    model = _monai_networks().SegResNet(init_filters=16, in_channels=4, out_channels=3)
     return _built(model, "x", (2, 4, side, side, side), channels_last)
 
 

@@ -14,13 +14,12 @@ DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 def are_plain(*tensors: Tensor | None) -> bool:
     """False for subclasses, and for batched, sparse, negated and implicitly zero tensors."""
-    return all(
-        type(each) in PLAIN_TYPES
-        and _private.has_storage(each)
-        and not (each.is_neg() or _private.is_implicitly_zero(each))
-        for each in tensors
-        if each is not None
-    )
+    return all(type(e) in PLAIN_TYPES and has_values(e) for e in tensors if e is not None)
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether its memory holds them as they are."""
+    return _private.has_storage(x) and not (x.is_neg() or _private.is_implicitly_zero(x))
 
 
 def expect_memory(**tensors: Tensor | None) -> None:

@@ -41,8 +41,9 @@ def step(function, context=contextlib.nullcontext, dtype=torch.float32, layout=N
     with context():
         y = function(x, *leaves[1:])
         leaves.append(torch.randn(3, y.shape[1], 1, 1, dtype=y.dtype, requires_grad=True))
-        z, memory = F.conv2d(y, leaves[-1]), weakref.ref(y.untyped_storage())
-        del y
+        z = F.conv2d(y, leaves[-1])
+    memory = weakref.ref(y.untyped_storage())
+    del y
     is_kept = memory() is not None
     found = torch.autograd.grad(z, leaves, cotangent(z), materialize_grads=True, **options)
     return [z, *found], is_kept
@@ -128,11 +129,16 @@ class _Doubled(torch.autograd.Function):
         return gradient
 
 
+class _Marked(torch.Tensor):
+    pass
+
+
 WRITES = {
     "recorded": lambda y: y.add_(1),
     "no_grad": _unrecorded,
     "through a view": lambda y: y.detach()[0].neg_(),
     "data": lambda y: y.data.neg_(),
+    "a subclass's data": lambda y: y.as_subclass(_Marked).data.neg_(),
     "other data": lambda y: setattr(y, "data", y.detach().sign()),
     "numpy": _Doubled.apply,
     "foreach": lambda y: torch._foreach_neg_([y.detach()]),
@@ -151,6 +157,85 @@ def test_a_result_that_is_changed_before_it_is_saved_is_kept(before, write, afte
         return after(y)
 
     assert is_kept(function)
+
+
+def gradients(function, context):
+    """Of a linear layer, where `function(x, read)` hands it tensors."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(SHAPE, requires_grad=True), torch.randn(3, 6, requires_grad=True)
+    with context():
+        loss = function(x.clone(), lambda y: F.linear(y, weight).sin().sum())
+    return torch.autograd.grad(loss, weight)
+
+
+def on_the_host():
+    stack = contextlib.ExitStack()
+    stack.enter_context(save_on_cpu())
+    stack.enter_context(recompute())
+    return stack
+
+
+@pytest.mark.parametrize("context", [recompute, on_the_host])
+@pytest.mark.parametrize("cut", [lambda y: y, torch.Tensor.detach], ids=["attached", "detached"])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_the_input_may_change_if_the_norm_needs_no_backward_pass(write, cut, context):
+    def function(x, read):
+        y = ours.group_norm(x, 2)
+        loss = read(cut(y.relu()))
+        write(x)
+        return loss + read(cut(y))
+
+    assert_same_bits(gradients(function, context), gradients(function, contextlib.nullcontext))
+
+
+@pytest.mark.parametrize("context", [recompute, on_the_host])
+def test_an_input_that_changes_after_the_context_is_an_error_unless_detached(context):
+    def function(cut, context, x, read):
+        with context():
+            loss = read(cut(ours.group_norm(x, 2)))
+        x.neg_()
+        return loss
+
+    def found(*how):
+        return gradients(functools.partial(function, *how), contextlib.nullcontext)
+
+    detach = torch.Tensor.detach
+    assert_same_bits(found(detach, context), found(detach, contextlib.nullcontext))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        found(lambda y: y, context)
+
+
+@pytest.mark.parametrize("write", ["data", "numpy", "a subclass's data"])
+def test_a_write_that_autograd_misses_reaches_what_has_saved_the_result(write):
+    def function(x, read):
+        y = ours.group_norm(x, 2)
+        loss = read(y) + read(y.relu())
+        WRITES[write](y)
+        return loss
+
+    assert_same_bits(gradients(function, recompute), gradients(function, contextlib.nullcontext))
+
+
+class _Reusing(torch.autograd.Function):
+    """Its backward pass takes what it has saved for scratch memory."""
+
+    @staticmethod
+    def forward(ctx, y, scale):
+        ctx.save_for_backward(y)
+        return y * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.saved_tensors[0].detach().numpy()[...] = 1
+        return ctx.saved_tensors[0] * gradient, gradient.sum()
+
+
+def test_a_custom_backward_pass_may_write_to_what_it_has_saved():
+    def function(x, read):
+        y = ours.group_norm(x, 2)
+        return _Reusing.apply(y, read(y.relu())).sum()
+
+    assert_same_bits(gradients(function, recompute), gradients(function, contextlib.nullcontext))
 
 
 @pytest.mark.parametrize("changed", ["x", "y", "weight", "unrelated"])
@@ -328,8 +413,8 @@ def test_a_graph_that_is_dropped_frees_its_tensors_at_once():
         with recompute():
             x = torch.randn(SHAPE, requires_grad=True) + 1
             y = ours.group_norm(x, 2).relu_()
-            z, memory = y.exp(), weakref.ref(x.untyped_storage())
-        y = y.detach()
+            z = y.exp()
+        y, memory = y.detach(), weakref.ref(x.untyped_storage())
         del x, z
         assert memory() is None
     finally:
@@ -431,6 +516,21 @@ def test_the_back_end_does_not_recompute_from_what_the_graph_overwrites(written)
     backend = Traced(aot=True)
     backend.recompute = True
     assert fused(model, [torch.randn(SHAPE)], backend=backend) == ["group"]
+
+
+def test_under_the_back_end_a_buffer_may_change_before_the_backward_pass():
+    def function(m, x):
+        return m.last(torch.cat([m.cache.relu(), m.group(x)], 1))
+
+    model = Model(function, group=nn.GroupNorm(2, 6), last=nn.Conv2d(12, 6, 1))
+    model.register_buffer("cache", torch.randn(SHAPE))
+    backend, x = Traced(aot=True), torch.randn(SHAPE)
+    backend.recompute = True
+    torch.compiler.reset()
+    losses = [each(x).sum() for each in (model, torch.compile(model, backend=backend))]
+    exact = torch.autograd.grad(losses[0], model.last.weight)
+    model.cache.data.neg_()
+    assert_close(torch.autograd.grad(losses[1], model.last.weight), exact, rtol=1e-4, atol=1e-4)
 
 
 def test_the_back_end_then_takes_small_norms_that_have_a_gradient():

@@ -21,10 +21,11 @@ _SAVE_THEIR_INPUT = frozenset([*CONVOLUTIONS, *_TRANSPOSED, "linear", "matmul"])
 
 def mark_for_recomputation(graph: Graph) -> None:
     """Each call whose result a later layer saves, and the cheap steps on the way there."""
-    following, stale = set[Node](), _reading_what_changes(graph)
+    following, stale, states = set[Node](), _reading_what_changes(graph), _states(graph)
     for node in graph.nodes:
         is_cheap = name_of(node) in _CHEAP and written_by(node) == []
         follows = is_cheap and not following.isdisjoint(node.all_input_nodes)
+        follows = follows and states.isdisjoint(node.all_input_nodes)
         if (follows or _is_repeatable(node)) and node not in stale:
             following.add(node)
     marked = set[Node]()
@@ -40,11 +41,24 @@ def mark_for_recomputation(graph: Graph) -> None:
 
 
 def _is_repeatable(node: Node) -> bool:
-    """Ranks must not meet again, and a total would need both its terms."""
+    """Ranks must not meet again, and it must need no large tensor that it does not save anyway."""
     if name_of(node) != "pynorm":
         return False
     norm, *_, operands, is_forced = parse(node.args)
-    return is_forced and norm.process_group is None and operands["residual"] is None
+    is_only_added = operands["skip"] is not None and norm.activation is None
+    needs_more = is_only_added or operands["residual"] is not None
+    return is_forced and norm.process_group is None and not needs_more
+
+
+def _states(graph: Graph) -> set[Node]:
+    """Buffers and the like, and what follows from them. They may change once the graph has run."""
+    found = set[Node]()
+    for node in graph.nodes:
+        if node.op in ("placeholder", "get_attr"):
+            found |= {node} if is_tensor(node) and not example(node).requires_grad else set()
+        elif name_of(node) not in (*_SAVE_THEIR_INPUT, "pynorm"):
+            found |= set() if found.isdisjoint(node.all_input_nodes) else {node}
+    return found
 
 
 def _reading_what_changes(graph: Graph) -> set[Node]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pynorm.torch._convert._look_alikes import LookAlike, choose
 from pynorm.torch._modules._layer import Layer
-from pynorm.torch._routes import _kernel
+from pynorm.torch._routes import _kernel, _metadata
 from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._tensors import DTYPES, PLAIN_TYPES, has_cuda_kernels
 
@@ -105,7 +105,7 @@ def _reason(layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, An
 
 def _why_no_route(x: Tensor, others: list[Tensor]) -> str | None:
     for each in x, *others:
-        if type(each) not in PLAIN_TYPES:
+        if type(each) not in PLAIN_TYPES and not _metadata.is_carrier(each):
             return f"one of its tensors is a {type(each).__name__}, which the kernels cannot read"
     if x.is_nested:
         return "its input is a nested tensor"

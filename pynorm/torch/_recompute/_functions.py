@@ -50,6 +50,12 @@ _CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
 _TENSOR = object()
 
 
+def writes_in_place(function: Any, keywords: Any) -> bool:
+    """Whether a known function changes its first argument."""
+    name = function.__name__
+    return bool(keywords.get("inplace")) or (name.endswith("_") and not name.startswith("_"))
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """Of a call's arguments, which may be lists."""
     if isinstance(value, (list, tuple, dict)):

@@ -21,28 +21,22 @@ from pynorm.torch._recompute import _functions, _norms
 from pynorm.torch._recompute._functions import COPIES, QUERIES, READERS, REPEATED
 from pynorm.torch._recompute._values import (
     Geometry,
+    Input,
     Kept,
     Packed,
     Recipe,
     RecipeInPlace,
+    Saved,
     Value,
-    Version,
     View,
     current_stream,
 )
-from pynorm.torch._routes import _kernel
-from pynorm.torch._tensors import PLAIN_TYPES, are_plain
+from pynorm.torch._routes import _kernel, _metadata
+from pynorm.torch._tensors import are_plain, has_values
 
 _MOST_DEPTH = 16  # reading a longer chain would bring back much of the model at once
 _MOST_COPIED = 0.75  # of a result's bytes, in the inputs that its recipe has to hold
 _COPYING_NODES = ("ToCopyBackward0", "CloneBackward0")
-
-
-class Saved:
-    """What autograd holds in place of a tensor."""
-
-    content: Value | View
-    version: Version | None = None
 
 
 class Recorder(TorchFunctionMode):
@@ -54,6 +48,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.outer = outer
         self._recipes = weakref.WeakKeyDictionary[torch.UntypedStorage, Recipe]()
+        self._inputs = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Input]]()
         self._is_busy = False  # in a call, whose inner calls are not the model's
         self._arguments: Sequence[Tensor] = ()  # of that call, if it is a known one
         self._pending: list[tuple[Tensor, Saved]] | None = None  # perhaps its own result
@@ -74,13 +69,32 @@ class Recorder(TorchFunctionMode):
         is_known = (is_step or function in READERS) and "out" not in keywords
         # Another mode may change what a call computes. But both runs of a checkpoint must agree.
         is_known = is_known and (self.outer is not None or not _private.is_watched())
-        with self._busy(tensors if is_known else ()):
+        with _private.without_subclasses():
+            is_known = is_known and all(map(_is_dense, tensors))
             if not is_known:
-                for each in filter(_is_dense, tensors):
-                    self._recipes.pop(each.untyped_storage(), None)
-            elif is_step and torch.is_grad_enabled() and all(map(_is_dense, tensors)):
+                self._before_writing(tensors, is_seen=False)
+            elif _functions.writes_in_place(function, keywords):
+                self._before_writing(tensors[:1] if arguments else tensors, is_seen=True)
+        with self._busy(tensors if is_known else ()):
+            if is_known and is_step and torch.is_grad_enabled():
                 return self._step(function, arguments, keywords, tensors)
             return function(*arguments, **keywords)
+
+    def _before_writing(self, tensors: list[Tensor], is_seen: bool) -> None:
+        """Leaves nothing to depend on their values. `is_seen`: their versions will move."""
+        for tensor in tensors:
+            if tensor.is_nested or not _private.has_storage(tensor):
+                continue
+            storage = tensor.untyped_storage()
+            inputs = self._inputs.pop(storage, ())
+            recipe = None if is_seen else self._recipes.pop(storage, None)
+            if not inputs and recipe is None:
+                continue
+            with _private.without_function_modes(), torch.inference_mode(False):
+                for each in inputs:
+                    each.keep_a_copy(storage)
+                if recipe is not None:
+                    recipe.give_way_to(storage)
 
     @contextlib.contextmanager
     def _busy(self, arguments: Sequence[Tensor]) -> Iterator[None]:
@@ -93,11 +107,10 @@ class Recorder(TorchFunctionMode):
 
     def _view_of(self, tensor: Tensor) -> View | None:
         """None unless a recipe makes its values as they are now."""
-        has_storage = type(tensor) in PLAIN_TYPES and _private.has_storage(tensor)
-        recipe = self._recipes.get(tensor.untyped_storage()) if has_storage else None
+        # A detached result may be needed after the norm's input has been given up.
+        is_attached = tensor.requires_grad and _is_dense(tensor)
+        recipe = self._recipes.get(tensor.untyped_storage()) if is_attached else None
         if recipe is None or recipe.dtype is not tensor.dtype or recipe.version.has_changed():
-            return None
-        if not _is_dense(tensor):
             return None
         return (
             View(recipe, Geometry.of(tensor)) if recipe.stream == current_stream(tensor) else None
@@ -131,7 +144,11 @@ class Recorder(TorchFunctionMode):
     def _note_norm(self, norm: Norm, inputs: Any, results: Any, saved: Any) -> None:
         def view_of(tensor: Tensor) -> View | None:
             content = next((e.content for given, e in saved if given is tensor), None)
-            return View(content, Geometry.of(tensor)) if isinstance(content, Value) else content
+            if not isinstance(content, Value):
+                return content
+            value = Input(content, tensor)
+            self._inputs.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(value)
+            return View(value, Geometry.of(tensor))
 
         y = results[0] if isinstance(results, tuple) else results
         if saved and are_plain(y, *inputs.values()) and y.numel():
@@ -140,7 +157,8 @@ class Recorder(TorchFunctionMode):
     def _step(self, function: Any, arguments: Any, keywords: Any, tensors: list[Tensor]) -> Any:
         """A call whose result gets a recipe, if some of its inputs have one."""
         inputs = tensors[: len(arguments[:1])] if function in COPIES else tensors
-        views = list(map(self._view_of, inputs))
+        with _private.without_subclasses():
+            views = list(map(self._view_of, inputs))
         if not any(views):
             return function(*arguments, **keywords)
         self._pending = pending = list[tuple[Tensor, Saved]]()
@@ -148,14 +166,15 @@ class Recorder(TorchFunctionMode):
             y = function(*arguments, **keywords)
         finally:
             self._pending = None
-        if isinstance(y, Tensor) and y.requires_grad and y.device == inputs[0].device:
-            if function in COPIES:
-                again: Any = _functions.copy_like(y)
-            else:
-                again = _functions.repeated(function, arguments, keywords)
-            self._note(y, again and self._recipe_for(y, again, inputs, views))
-        for tensor, saved in pending:
-            self._fill(saved, tensor, self._view_of(tensor))
+        with _private.without_subclasses():
+            if isinstance(y, Tensor) and y.requires_grad and y.device == inputs[0].device:
+                if function in COPIES:
+                    again: Any = _functions.copy_like(y)
+                else:
+                    again = _functions.repeated(function, arguments, keywords)
+                self._note(y, again and self._recipe_for(y, again, inputs, views))
+            for tensor, saved in pending:
+                self._fill(saved, tensor, self._view_of(tensor))
         return y
 
     def _recipe_for(self, y: Tensor, again: Any, inputs: list[Tensor], views: Any) -> Recipe | None:
@@ -184,7 +203,9 @@ class Recorder(TorchFunctionMode):
     def __call__(self, tensor: Tensor) -> Saved:
         saved = Saved()
         with self._busy(self._arguments):
-            view = self._view_of(tensor) or self._view_of_copy(tensor)
+            # Any other backward pass, such as an autograd.Function's, may write to what it saved.
+            is_known = self._arguments or self._saved_by_norm is not None
+            view = (self._view_of(tensor) or self._view_of_copy(tensor)) if is_known else None
             if view is None and self._pending is not None:
                 self._pending.append((tensor, saved))
             else:
@@ -215,12 +236,15 @@ class Recorder(TorchFunctionMode):
 
     def _fill(self, saved: Saved, tensor: Tensor, view: View | None) -> None:
         if view is None:
-            saved.content = value = self._kept(tensor)
-        else:
-            saved.content, value = view, view.value
-            # Under other hooks autograd would not have noticed a change either.
-            saved.version = value.version if self.outer is None else None  # type: ignore[attr-defined]
-        value.add_reader()
+            saved.content = self._kept(tensor)
+            saved.content.add_readers(1)
+            return
+        saved.content, recipe = view, view.value
+        assert isinstance(recipe, Recipe)
+        recipe.add_readers(1)
+        if self.outer is None:  # under other hooks autograd need not follow a change either
+            saved.version = recipe.version
+            recipe.savers.add(saved)
 
     @staticmethod
     def unpack(saved: Saved) -> Tensor:
@@ -230,4 +254,5 @@ class Recorder(TorchFunctionMode):
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return are_plain(tensor) and not tensor.is_nested and tensor.layout is torch.strided
+    is_plain = has_values(tensor) if _metadata.is_carrier(tensor) else are_plain(tensor)
+    return is_plain and not tensor.is_nested and tensor.layout is torch.strided

@@ -1,5 +1,6 @@
 """What the backward pass reads: tensors that are kept, and recipes that make one again."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,8 +43,9 @@ class Value:
         self.readers = self._reads = 0
         self._held: Tensor | None = None
 
-    def add_reader(self) -> None:
-        self.readers += 1
+    def add_readers(self, count: int) -> None:
+        """A negative count takes some away."""
+        self.readers += count
 
     def read(self) -> Tensor:
         tensor = self._fetch() if self._held is None else self._held
@@ -91,11 +93,43 @@ class Geometry(NamedTuple):
     def of(cls, tensor: Tensor) -> "Geometry":
         return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
+    def within(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
+        empty = torch.empty(0, dtype=dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
     def holding(self, values: Tensor) -> Tensor:
         """`values` with these strides, since the order of a sum, and so its bits, follow them."""
         if values.stride() == self.strides:
             return values
         return values.new_empty_strided(self.shape, self.strides).copy_(values)
+
+
+class Input(Value):
+    """A norm's input for its recipe: what its node has saved, until the model may write to that.
+
+    Such a write is legal if that node never runs, or if autograd cannot see it.
+    """
+
+    def __init__(self, saved: Value, x: Tensor) -> None:
+        super().__init__()
+        self._saved, self._version = saved, Version(x)
+        self._storage, self._form = weakref.ref(x.untyped_storage()), (Geometry.of(x), x.dtype)
+
+    def add_readers(self, count: int) -> None:
+        super().add_readers(count)
+        self._saved.add_readers(count)
+
+    def keep_a_copy(self, storage: torch.UntypedStorage) -> None:
+        if not self._version.has_changed():
+            geometry, dtype = self._form
+            self._saved.add_readers(-self.readers)
+            self._saved = Kept(geometry.within(storage, dtype).clone())
+
+    def read(self) -> Tensor:
+        x = self._saved.read()
+        if _private.has_storage(x) and x.untyped_storage() is self._storage():
+            self._version.check()  # other hooks may have kept it without a copy
+        return x
 
 
 class View(NamedTuple):
@@ -125,14 +159,24 @@ class Recipe(Value):
         self.depth = 1 + max(each.value.depth for each in sources)
         self.geometry, self.dtype, self.version = geometry, y.dtype, Version(y)
         self.stream = current_stream(y)
+        self.savers = weakref.WeakSet[Saved]()
         device = y.device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
-    def add_reader(self) -> None:
+    def add_readers(self, count: int) -> None:
         """A recipe that nothing has saved is never made, so its sources do not wait for it."""
-        for each in () if self.readers else self._sources:
-            each.value.add_reader()
-        super().add_reader()
+        change = bool(self.readers + count) - bool(self.readers)
+        for each in self._sources if change else ():
+            each.value.add_readers(change)
+        super().add_readers(count)
+
+    def give_way_to(self, storage: torch.UntypedStorage) -> None:
+        """What has saved the result reads its memory after all. Later recipes still make it."""
+        for saved in self.savers:
+            assert isinstance(saved.content, View)
+            saved.content = Kept(saved.content.geometry.within(storage, self.dtype))
+            self.add_readers(-1)
+        self.savers.clear()
 
     def _fetch(self) -> Tensor:
         with torch.no_grad(), torch.autocast(*self._autocast, cache_enabled=False):
@@ -150,6 +194,13 @@ class RecipeInPlace(Recipe):
         whole = before.read() if before.readers == 1 else before.read().clone()
         self._function(whole.as_strided(*part), *[each.read() for each in others])
         return whole
+
+
+class Saved:
+    """What autograd holds in place of a tensor."""
+
+    content: Value | View
+    version: Version | None = None
 
 
 def current_stream(tensor: Tensor) -> Any:

@@ -1,27 +1,28 @@
 """Whether a pass takes the kernels, the registered operators or the formula.
 
 A route is one of the modules `_kernel`, `_operators` and `_formula`, whose `forward` and `backward`
-take and give the same things.
+take and give the same things. `_metadata` leads to one of those.
 """
 
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, strided
 from torch.compiler import is_dynamo_compiling
 
 from pynorm.torch import _private
-from pynorm.torch._routes import _formula, _kernel, _operators
+from pynorm.torch._routes import _formula, _kernel, _metadata, _operators
 from pynorm.torch._tensors import DTYPES, PLAIN_TYPES, are_plain, has_cuda_kernels, has_kernels
 
 
 def forward_route(x: Tensor, *others: Tensor | None) -> ModuleType | None:
     """None for a call that is PyTorch's. Until this is known, x may not even have a shape."""
     if type(x) not in PLAIN_TYPES or x.is_nested:
-        return None
+        return _route_beneath(x, *others)
     for other in others:
         if other is not None and type(other) not in PLAIN_TYPES:
-            return None
+            return _route_beneath(x, *others)
     if _private.is_undisturbed():  # the kernels refuse other dtypes and layouts themselves
         return _kernel if x.is_cpu or (x.is_cuda and has_cuda_kernels()) else None
     if _private.is_transformed() or x.layout is not strided or not has_kernels(x.device):
@@ -37,6 +38,12 @@ def forward_route(x: Tensor, *others: Tensor | None) -> ModuleType | None:
     hooks = _private.saved_tensor_hooks(True)
     hooks = hooks and getattr(hooks[0], "outer", hooks)  # recompute()'s own do not count
     return _operators if hooks and not _private.is_recorded() else None
+
+
+def _route_beneath(*tensors: Any) -> ModuleType | None:
+    if is_dynamo_compiling() or not any(map(_metadata.is_carrier, tensors)):
+        return None
+    return forward_route(*map(_metadata.bare, tensors)) and _metadata
 
 
 def backward_route(dy: Tensor, dtotal: Tensor | None) -> ModuleType:

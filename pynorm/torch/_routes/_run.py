@@ -10,9 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from pynorm.torch import _private
 from pynorm.torch._norm import CHANNEL_KINDS, Norm, Operands
 from pynorm.torch._recompute._recorder import Recorder
-from pynorm.torch._routes import _graphs, _kernel, _operators, _pytorch
+from pynorm.torch._routes import _graphs, _kernel, _metadata, _operators, _pytorch
 from pynorm.torch._routes._autograd import Normalize
 from pynorm.torch._routes._checks import check_options
+from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._tensors import are_plain, expect_memory
 
 # Past the Python half of apply(), which serves only torch.func.
@@ -23,6 +24,10 @@ def run(
     route: Any, norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Operands, shape: Any = None
 ) -> Any:
     """y; or a tuple of y, the total if there is a residual, and the scales if it is quantized."""
+    if route is _metadata:
+        return _metadata.call(
+            _run_bare, norm, shape, [*operands], x, weight, bias, *operands.values()
+        )
     if type(norm.weight_offset) is not float or type(norm.negative_slope) is not float:
         check_options(norm.activation, norm.negative_slope, norm.weight_offset)
     is_channel_norm = route and norm.kind in CHANNEL_KINDS
@@ -56,6 +61,12 @@ def run(
         # The core refuses before it writes. PyTorch then computes the call or raises its own error.
         expect_memory(input=x, weight=weight, bias=bias, **operands)
     return _pytorch.forward(norm, x, weight, bias, operands, shape)
+
+
+def _run_bare(norm: Norm, shape: Any, names: list[str], *tensors: Any) -> Any:
+    x, weight, bias, *others = map(_metadata.bare, tensors)
+    route = forward_route(x, weight, bias, *others)
+    return run(route, norm, x, weight, bias, dict(zip(names, others, strict=True)), shape)
 
 
 def _pytorch_agrees(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Operands) -> bool:
