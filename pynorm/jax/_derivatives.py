@@ -183,6 +183,23 @@ def _backward_jvp(call: Call, inputs: Arrays, varied: Arrays) -> tuple[Arrays, A
     return results, {name: _as_typed(moved[name], jax.typeof(results[name])) for name in moved}
 
 
+def _backward_transpose(cotangents: Sequence[Any], *operands: Any, call: Call, names: Any) -> Any:
+    """A backward call is linear in dy and dtotal. Its transpose is the forward call's tangent."""
+    inputs, results = dict(zip(names, operands, strict=True)), {"dy": Y, "dtotal": TOTAL}
+    linear = {n: each.aval for n, each in inputs.items() if ad.is_undefined_primal(each)}
+    if not (call.backward and linear.keys() <= {*results, MESSAGES}):
+        raise ValueError(f"a norm is not linear in {' and '.join(linear)}, so it has no transpose")
+    given = _nonzero(dict(zip(call.results, cotangents, strict=True)))
+    if not given or MESSAGES in call.results:  # the tangent makes its own exchange
+        return [None] * len(operands)
+    sources = {"dx_copy": "residual"} | {n: call.rows[n].model for n in given if n != "dx_copy"}
+    varied = {str(sources[name]): each for name, each in given.items()}
+    saved = {n: each for n, each in inputs.items() if n not in (*results, MESSAGES)}
+    models = {results[n]: ad.zeros_like_aval(kind) for n, kind in linear.items() if n in results}
+    found = _tangents(call.but(copy_dtype=None), saved, varied, models)
+    return [found.get(results.get(name, "")) for name in names]
+
+
 def _backward_tangents(call: Call, inputs: Arrays, varied: Arrays) -> Arrays:
     sources = {name: call.rows[name].model or "x" for name in call.results}
     wide = _formula.wide_dtype(inputs.values())  # so that nothing is rounded on the way
@@ -251,6 +268,7 @@ def _primitive(name: str, evaluate: Callable[..., Any], jvp: Callable[..., Any])
 
 
 ad.primitive_jvps[norm_p] = _jvp
+ad.primitive_transposes[norm_p] = _backward_transpose
 _rstd_p = _primitive("pynorm_rstd", lambda x, rstd, **_: [rstd], _rstd_jvp)
 _tangent_p = _primitive("pynorm_tangent", _evaluate, _tangent_jvp)
 ad.primitive_transposes[_tangent_p] = _transpose

@@ -173,6 +173,29 @@ def test_first_derivatives_keep_their_bits_whatever_follows(platform):
     assert jax.tree.map(bits, within) == jax.tree.map(bits, alone)
 
 
+def test_a_pullback_transposes_to_the_tangent(platform):
+    """As JAX's iterative solvers ask of a Gauss-Newton product."""
+
+    def forms(x, weight):
+        y, total = pynorm.jax.add_rms_norm(x, x[::-1].astype("bfloat16"), weight)
+        ranks = functools.partial(pynorm.jax.sync_batch_norm, axis_name="ranks", training=True)
+        synchronized = jax.vmap(lambda x: ranks(x, weight), axis_name="ranks")(x)
+        return y, total, synchronized, jax.vmap(pynorm.jax.layer_norm)(x)
+
+    @jax.jit
+    def both(point, direction):
+        results, pullback = jax.vjp(forms, *point)
+        (found,) = jax.linear_transpose(pullback, results)(direction)
+        return found, jax.jvp(forms, point, direction)[1]
+
+    rng = np.random.default_rng(0)
+    pairs = [tuple(rng.standard_normal(s, np.float32) for s in [(2, 3, 4), 4]) for _ in range(2)]
+    for found, exact in zip(*both(*pairs), strict=True):
+        np.testing.assert_allclose(found, exact, atol=1e-5)
+    with pytest.raises(ValueError, match="not linear in x"):
+        jax.linear_transpose(pynorm.jax.layer_norm, pairs[0][0])(pairs[1][0])
+
+
 def test_a_tangent_of_zeros_under_checkpoint(platform):
     rounded = jax.custom_jvp(lambda x: jnp.round(x))
     rounded.defjvp(lambda x, tangents: (rounded(*x), jnp.zeros_like(*tangents)))
