@@ -41,6 +41,12 @@ class Norm(NamedTuple):
     quantizes: bool = False
     block: int | None = None
 
+    def bare(self, ndim: int) -> "Norm":
+        """Without any stage. A feature norm's axes count from the last of x's `ndim`."""
+        axes = self.axes if self.kind in CHANNEL_KINDS else [a % ndim - ndim for a in self.axes]
+        kept = "memory_format", "num_groups", "training", "momentum", "process_group"
+        return Norm(self.kind, self.eps, axes, **{name: getattr(self, name) for name in kept})
+
     def broadcasts(self, parameter: Tensor | None) -> bool:
         return parameter is not None and parameter.dim() > len(self.axes)
 

@@ -61,12 +61,38 @@ def is_undisturbed() -> bool:
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode derivatives are active; kernels would give them zeros."""
-    return _is_under_functorch() or not _knows_dual_level or forward_ad._current_level >= 0
+    return is_under_functorch() or not _knows_dual_level or forward_ad._current_level >= 0
+
+
+def is_differentiated() -> bool:
+    """Whether what runs now may be asked for its derivative."""
+    return torch.is_grad_enabled() or is_transformed()
 
 
 @constant_in_graphs  # or the call would stay in the graph, and keep it out of the compiler's cache
-def _is_under_functorch() -> bool:
+def is_under_functorch() -> bool:
     return _has_functorch()
+
+
+_transforms = _find("torch._C:_functorch.get_interpreter_stack")
+_set_forward_mode = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+
+
+def takes_functions() -> bool:
+    """Whether all active transforms follow the rules of an autograd function, in eager mode."""
+    if is_dynamo_compiling() or not (_transforms and _set_forward_mode):
+        return False
+    return all(each.key().name in ("Grad", "Jvp", "Vmap") for each in _transforms() or ())
+
+
+@contextlib.contextmanager
+def outer_forward_mode(saved: Any) -> Any:
+    """For a function's `jvp`, whose steps an outer jvp would otherwise take to be constants.
+
+    It gives the saved tensors without the tangents that are being served.
+    """
+    with _set_forward_mode(True):
+        yield [forward_ad.unpack_dual(each).primal for each in saved]
 
 
 def is_watched() -> bool:

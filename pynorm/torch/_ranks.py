@@ -56,21 +56,40 @@ def as_sum_over_ranks(share: Tensor, total: Tensor, name: str | None) -> Tensor:
     So the ranks meet only if one is taken, and a graph that just one of them records does no harm.
     Without a name there is one rank.
     """
-    with torch.no_grad():
-        rest = total - share if name is None else total.clone()
-    return share + rest if name is None else _KnownSum.apply(share, rest, name)
+    return total + (share - share.detach()) if name is None else _Sum.apply(share, total, name, "")
 
 
-class _KnownSum(torch.autograd.Function):
+def sum_over_ranks(share: Tensor, name: str, key: str = "second derivative") -> Tensor:
+    """With its derivatives. Ranks that come with different keys get an error."""
+    return _Sum.apply(share, None, name, key)
+
+
+class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, share: Tensor, total: Tensor, name: str) -> Tensor:
-        ctx.group_name = name
+    def forward(share: Tensor, total: Tensor | None, name: str, key: str) -> Tensor:
+        if total is None:
+            values = share.detach().double().flatten()
+            everyone = gather(torch.nn.functional.pad(values, (1, len(values))), name, True, key)
+            total = everyone.sum(0)[1 : 1 + len(values)]
         return total.reshape(share.shape).to(share.dtype, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        values = gradient.detach().double().flatten()
-        message = torch.nn.functional.pad(values, (1, len(values)))
-        everyone = gather(message, ctx.group_name, True, "second derivative")
-        total = everyone.sum(0)[1 : 1 + len(values)]
-        return as_sum_over_ranks(gradient, total, ctx.group_name), None, None
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.group_name = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return sum_over_ranks(gradients[0], ctx.group_name, "gradient of a sum"), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return sum_over_ranks(tangents[0], ctx.group_name, "tangent of a sum")
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, share: Tensor, total: Any, name: str, key: str) -> Any:
+        def stacked(each: Tensor, dim: int | None) -> Tensor:
+            size = info.batch_size
+            return each.expand(size, *each.shape) if dim is None else each.movedim(dim, 0)
+
+        total = None if total is None else stacked(total, dims[1])
+        return _Sum.apply(stacked(share, dims[0]), total, name, key), 0

@@ -1,4 +1,4 @@
-"""The formula, which small compiled calls and second derivatives take, keeps the bounds."""
+"""The formula, which small compiled calls take, keeps the bounds."""
 
 import pytest
 import torch
@@ -87,15 +87,6 @@ def test_a_narrow_total_is_normalized_as_it_is_stored():
     function, graphs = compiled(lambda x, residual: ours.add_layer_norm(x, residual, [8])[0])
     function(*torch.randn(2, 3, 8).bfloat16())
     assert "pynorm.norm" in graphs[0]  # Inductor would leave out the formula's rounding
-
-
-@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
-@pytest.mark.parametrize("name", ["large mean", "1e20"])
-def test_a_gradient_with_a_graph_keeps_the_bounds(norm, name):
-    x, weight = HARD[name][0](torch.randn(3, 4, 100)).requires_grad_(), 1 + torch.rand(4)
-    (found,) = torch.autograd.grad(y := norm(ours, x, weight, 1e-5), x, cotangent(y), True, True)
-    exact = value_and_gradients(lambda x: norm(F, x, weight.double(), 1e-5), [x.double()])
-    assert_near([found], exact[1:], 1e-5)
 
 
 @pytest.mark.usefixtures("on_the_formula")

@@ -12,10 +12,12 @@ from torch.testing import assert_close
 import pynorm.torch
 
 from .training_rank import (
+    HIGHER,
     LONE_WAYS,
     SHARES,
     WAYS,
     absent_gradient_step,
+    higher_derivative,
     layer_step,
     single_layer,
     skip_step,
@@ -78,6 +80,18 @@ def check_skip(ranks):
         check_step(ranks, ("skip", way), skip_step(single_layer(), slice(None), way))
 
 
+def check_higher_derivatives(ranks):
+    """Against the formula, since some of these are wrong in PyTorch's batch norm."""
+    weight, bias = single_layer().parameters()
+
+    def formula(x):
+        return (x - x.mean(0)) * (x.var(0, correction=0) + 1e-5).rsqrt() * weight + bias
+
+    for way in HIGHER:
+        exact = higher_derivative(formula, slice(None), way)
+        assert_close(torch.cat([rank[way] for rank in ranks]), exact)
+
+
 def check_ranks_on_different_routes(ranks):
     for way in LONE_WAYS:
         check_step(ranks, ("lone", way), layer_step(single_layer(), 4, slice(None), "kernels"))
@@ -111,6 +125,7 @@ def test_two_ranks_track_one_process(tmp_path, device):
     check_recomputation(ranks)
     check_shares(ranks)
     check_skip(ranks)
+    check_higher_derivatives(ranks)
     check_ranks_on_different_routes(ranks)
     check_only_exchanges_stay_out_of_cuda_graphs(ranks[0])
     check_no_meeting(ranks)

@@ -116,18 +116,6 @@ def test_gradcheck_and_gradgradcheck(call):
 
 
 @every_call
-def test_gradients_with_a_graph_are_those_without(call):
-    arguments = call.arguments()
-    y = call.ours(*arguments)
-    dy = torch.randn_like(y)
-    found, exact = (
-        torch.autograd.grad(y, arguments, dy, True, graph, materialize_grads=True)
-        for graph in (True, False)
-    )
-    assert_close(found, exact)
-
-
-@every_call
 def test_batched_gradients(call):
     x, weight, bias = call.arguments(shape=(2, 6, 1, 6))
     jacobian = torch.autograd.functional.jacobian

@@ -24,6 +24,7 @@ STEPS = 5
 GATHERED = pynorm.distributed.TorchCommunicator._gathered
 SHARES = {"uneven": (1, 3), "one each": (1, 1), "none": (0, 4)}
 WAYS = ["kernels", "compiled", "subclass", "second derivative"]
+HIGHER = ["third derivative", "forward over reverse", "batched tangents"]
 # Ways that one rank takes while the other is on the kernels.
 LONE_WAYS = ["compiled", "subclass", "negated", "mode", "create_graph"]
 
@@ -127,6 +128,22 @@ def skip_step(layer, rows, way, device="cpu"):
     return [y.detach(), dx, dskip], shares, list(layer.buffers())
 
 
+def higher_derivative(layer, rows, way, device="cpu"):
+    """A row per sample. The layer has no running statistics, which torch.func could not move."""
+    x = torch.arange(12.0, dtype=torch.float64).square().sin().view(4, 3)[rows].to(device)
+    layer.running_mean = layer.running_var = layer.num_batches_tracked = None
+    if way == "forward over reverse":
+        return torch.func.jvp(torch.func.grad(lambda x: layer(x).sin().sum()), (x,), (x.cos(),))[1]
+    if way == "batched tangents":
+        slope = torch.func.grad(lambda x: layer(x).sin().sum())
+        along = torch.func.vmap(lambda v: torch.func.jvp(slope, (x,), (v,))[1], out_dims=1)
+        return along(torch.stack([x.cos(), x.exp()]))
+    found = layer(x.requires_grad_())
+    for _ in range(3):
+        (found,) = torch.autograd.grad(found.sin().sum(), x, create_graph=True)
+    return found
+
+
 def synchronized(model, device, **options):
     return pynorm.torch.convert(model.to(device), sync_batch_norm=True, **options)
 
@@ -184,6 +201,10 @@ def work(rank, device):
     for way in WAYS:
         layer, rows = synchronized(single_layer(), device), slice(1) if rank == 0 else slice(1, 4)
         results["skip", way] = skip_step(layer, rows, way, device)
+
+    for way in HIGHER:
+        layer, rows = synchronized(single_layer(), device), slice(1) if rank == 0 else slice(1, 4)
+        results[way] = higher_derivative(layer, rows, way, device).detach()
 
     for way in LONE_WAYS:
         layer, rows = synchronized(single_layer(), device), slice(1) if rank == 0 else slice(1, 4)

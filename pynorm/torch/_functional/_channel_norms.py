@@ -8,6 +8,7 @@ from torch import Tensor, preserve_format
 
 from pynorm._binding._results import Activation
 from pynorm.torch._norm import Norm
+from pynorm.torch._routes._around import laid_out
 from pynorm.torch._routes._checks import as_dtype
 from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._routes._conventions import batch_norm_format, result_dtype, suggested_format
@@ -152,4 +153,4 @@ def _tracked(route: Any, norm: Norm, x: Tensor, weight: Any, bias: Any, operands
     with torch.no_grad():
         for each, average in zip(running, moved.mean(1), strict=True):
             each.copy_(average)
-    return y.view(x.shape).contiguous(memory_format=norm.memory_format)
+    return laid_out(y.view(x.shape), x, norm.memory_format)

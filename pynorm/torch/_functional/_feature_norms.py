@@ -10,10 +10,10 @@ from torch import Tensor, contiguous_format, preserve_format
 
 from pynorm._binding._results import Activation, Axis, GateActivation
 from pynorm.torch._norm import Norm, Operands
+from pynorm.torch._routes._around import laid_out
 from pynorm.torch._routes._checks import check_choice, check_tensor, optional_dtype
 from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._routes._conventions import default_rms_eps, result_dtype, suggested_format
-from pynorm.torch._routes._pytorch import laid_out
 from pynorm.torch._routes._run import run
 from pynorm.torch._routes._stages import GATES, added, widened
 

@@ -1,4 +1,4 @@
-"""The one autograd node. What it saves does not depend on the route that computed the values."""
+"""A norm's autograd node. What it saves does not depend on the route that computed the values."""
 
 from itertools import compress
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from pynorm.torch import _private
 from pynorm.torch._norm import Operands
 from pynorm.torch._routes import _formula, _kernel
-from pynorm.torch._routes._choice import backward_route
+from pynorm.torch._routes._backward import gradients
 from pynorm.torch._tensors import are_plain
 
 _GRADIENT_OF = {name: f"d{name}" for name in ("residual", "skip", "gate")}
@@ -61,8 +61,6 @@ class Normalize(torch.autograd.Function):
         stats, x, weight, bias, *others = ctx.saved_tensors
         if dy is None:  # the other ranks' samples may have a gradient, and then so have these
             dy, route = torch.zeros_like(x), _formula
-        if route is None or torch.is_grad_enabled():
-            route = backward_route(dy, dtotal)
         operands = dict(zip(kept, others, strict=True)) if kept else {}
         is_skip_only_added = "dskip" in needs and "skip" not in operands
         if is_skip_only_added:
@@ -76,12 +74,7 @@ class Normalize(torch.autograd.Function):
                 if dtype is not x.dtype:  # or autograd would cast dx in a pass of its own
                     copy_dtype = dtype
         arguments = (norm, dy, stats, x, weight, bias, operands, needs, copy_dtype)
-        try:
-            found = route.backward(*arguments)
-        except (TypeError, ValueError):
-            if route is not _kernel or are_plain(dy, dtotal):
-                raise
-            found = _formula.backward(*arguments)
+        found = gradients(route, dtotal, arguments)
         if addends:
             dx = found.pop("dx")
             found |= {n: found["dx_copy"] if t is copy_dtype else dx for n, t in addends.items()}

@@ -1,18 +1,19 @@
 """Whether a pass takes the kernels, the registered operators or the formula.
 
 A route is one of the modules `_kernel`, `_operators` and `_formula`, whose `forward` and `backward`
-take and give the same things. `_metadata` leads to one of those.
+take and give the same things; or `_transformed`, which makes its own autograd nodes. `_metadata`
+leads to one of those.
 """
 
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, strided
+from torch import Tensor, strided
 from torch.compiler import is_dynamo_compiling
 
 from pynorm.torch import _private
-from pynorm.torch._routes import _formula, _kernel, _metadata, _operators
+from pynorm.torch._routes import _formula, _kernel, _metadata, _operators, _transformed
 from pynorm.torch._tensors import DTYPES, PLAIN_TYPES, are_plain, has_cuda_kernels, has_kernels
 
 
@@ -25,10 +26,12 @@ def forward_route(x: Tensor, *others: Tensor | None) -> ModuleType | None:
             return _route_beneath(x, *others)
     if _private.is_undisturbed():  # the kernels refuse other dtypes and layouts themselves
         return _kernel if x.is_cpu or (x.is_cuda and has_cuda_kernels()) else None
-    if _private.is_transformed() or x.layout is not strided or not has_kernels(x.device):
+    if x.layout is not strided or not has_kernels(x.device):
         return None
     if any(each is not None and each.dtype not in DTYPES for each in (x, *others)):
         return None
+    if _private.is_transformed():
+        return _transformed if _private.takes_functions() and not _private.is_watched() else None
     if is_dynamo_compiling():  # an exported program should run where pynorm is not installed
         return None if _is_exporting() else _operators
     if not _private.is_watched():
@@ -48,8 +51,6 @@ def _route_beneath(*tensors: Any) -> ModuleType | None:
 
 def backward_route(dy: Tensor, dtotal: Tensor | None) -> ModuleType:
     """For tensors that the forward pass found plain."""
-    if is_grad_enabled():  # the pass is itself differentiated
-        return _formula
     is_usual = type(dy) is Tensor and (dtotal is None or type(dtotal) is Tensor)
     if is_usual and _private.is_undisturbed():
         return _kernel  # which refuses other gradients that are not plain

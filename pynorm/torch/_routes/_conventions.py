@@ -47,7 +47,12 @@ def batch_norm_format(x: Tensor) -> torch.memory_format:
     if x.is_contiguous():
         return torch.contiguous_format
     last = _CHANNELS_LAST.get(x.dim())
-    return last if last is not None and x.is_contiguous(memory_format=last) else suggested_format(x)
+    try:
+        if last is not None and x.is_contiguous(memory_format=last):
+            return last
+    except RuntimeError:  # which that question raises under vmap
+        pass
+    return suggested_format(x)
 
 
 def default_rms_eps(x: Tensor) -> Any:

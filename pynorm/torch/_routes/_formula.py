@@ -28,14 +28,25 @@ def forward(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Operands) -
         totals = [full_result(norm, x, norm.total_dtype).copy_(total)]
     wide = _stages.before_statistics(norm, totals[0] if totals else x, operands)
     mean, rstd = _statistics(norm, wide, operands.get("running_mean"), operands.get("running_var"))
-    coefficients = _coefficients(norm, mean, rstd, wide.dtype)
-    standard = _ungrouped(norm, _standardized(_grouped(norm, wide)[0], *coefficients))
+    standard = ungrouped(norm, standardized(norm, grouped(norm, wide)[0], mean, rstd))
     y = after_affine(norm, affine(norm, standard, weight, bias), operands)
     if norm.quantizes:
         q, scales = _stages.quantized(norm, y, operands.get("fixed_scale"))
         return q, *totals, scales
     stats = rstd if mean is None else torch.stack([mean, rstd])
     return full_result(norm, x, norm.dtype).copy_(y), *totals, stats.flatten()
+
+
+def bare_norm(norm: Norm, x: Tensor, running_mean: Any, running_var: Any) -> Tensor:
+    """x̂, for torch.func and forward mode to differentiate. It moves no running statistics."""
+    running = (None, None) if norm.training else (running_mean, running_var)
+    mean, rstd = _statistics(norm, x.detach(), *running)
+    values, axes = grouped(norm, x)
+    standard = standardized(norm, values, mean, rstd)
+    if norm.training:
+        count = at_least_one(divisor(norm, values, axes))
+        standard = following_x(norm, standard, rstd, axes, count)[0]
+    return ungrouped(norm, standard)
 
 
 def full_result(norm: Norm, model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -74,7 +85,7 @@ def backward(norm: Norm, *arguments: Any) -> dict[str, Tensor]:
         return found
 
 
-def _grouped(norm: Norm, x: Tensor) -> tuple[Tensor, list[int]]:
+def grouped(norm: Norm, x: Tensor) -> tuple[Tensor, list[int]]:
     """A view of x with the values of each statistic on whole axes, and those axes."""
     if norm.kind == "group":
         x = x.reshape(x.shape[0], norm.num_groups, x.shape[1] // norm.num_groups, *x.shape[2:])
@@ -83,7 +94,7 @@ def _grouped(norm: Norm, x: Tensor) -> tuple[Tensor, list[int]]:
     return x, [axis % x.dim() for axis in norm.axes]
 
 
-def _ungrouped(norm: Norm, values: Tensor) -> Tensor:
+def ungrouped(norm: Norm, values: Tensor) -> Tensor:
     if norm.kind != "group":
         return values
     return values.reshape(values.shape[0], values.shape[1] * values.shape[2], *values.shape[3:])
@@ -100,24 +111,23 @@ def _sum_to(parameter: Tensor, axes: Sequence[int], terms: Tensor) -> Tensor:
 
 
 def _statistics(norm: Norm, x: Tensor, running_mean: Any, running_var: Any) -> tuple[Any, Tensor]:
-    """The mean, if any, and rstd. They broadcast against what `_grouped` gives."""
+    """The mean, if any, and rstd. They broadcast against what `grouped` gives."""
     mean: Any
     if not norm.training:
         mean, var = (along(each.double(), [1], x) for each in (running_mean, running_var))
         return mean, torch.rsqrt(var + norm.eps)
-    values, axes = _grouped(norm, x.double())
-    count: Any = math.prod(values.shape[axis] for axis in axes)
+    values, axes = grouped(norm, x.double())
+    count: Any = math.prod([values.shape[axis] for axis in axes])
     if norm.kind not in CENTRED:
         mean, squares = None, _sum(values.square(), axes)
     else:
-        divisor = torch.sym_max(count, 1)
         if x.dtype is torch.float32 and type(count) is int and 0 < count <= 1 << 16:
             # float64 has the bits to spare for a sum around any one of so few values.
             centre = values[tuple(slice(1 if a in axes else None) for a in range(values.dim()))]
         else:
-            centre = _sum(values, axes) / divisor
+            centre = _sum(values, axes) / at_least_one(count)
         values = values - centre
-        rest = _sum(values, axes) / divisor
+        rest = _sum(values, axes) / at_least_one(count)
         mean, squares = centre + rest, _sum(values.square(), axes) - rest.square() * count
     if norm.kind == "l2":
         return None, 1 / squares.sqrt().clamp_min(norm.eps)
@@ -170,7 +180,54 @@ def _scaled(mean: Tensor | None, rstd: Tensor, power: Any, dtype: torch.dtype) -
 
 
 def _standardized(values: Tensor, power: Tensor, factor: Tensor, *centre: Tensor) -> Tensor:
-    return (values * power - centre[0] - centre[1] if centre else values * power) * factor
+    return ((values * power - centre[0]).sub_(centre[1]) if centre else values * power).mul_(factor)
+
+
+def standardized(norm: Norm, values: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
+    """x̂, from statistics that broadcast against the values."""
+    return _standardized(values, *_coefficients(norm, mean, rstd, values.dtype))
+
+
+def unpacked(norm: Norm, stats: Tensor, values: Tensor, axes: list[int]) -> tuple[Any, Tensor]:
+    """The saved mean, if any, and rstd, as `_statistics` gives them."""
+    shape = [1 if axis in axes else length for axis, length in enumerate(values.shape)]
+    *means, rstd = stats.reshape(1 + (norm.kind in CENTRED), *shape)
+    return means[0] if means else None, rstd
+
+
+def divisor(norm: Norm, values: Tensor, axes: list[int]) -> Any:
+    """Of a statistic's sums on this rank."""
+    return 1 if norm.kind == "l2" else math.prod([values.shape[axis] for axis in axes])
+
+
+def at_least_one(count: Any) -> Any:
+    """Adds no guard. PyTorch 2.11 cannot trace sym_max of plain integers."""
+    return max(count, 1) if type(count) is int else torch.sym_max(count, 1)
+
+
+def varies(norm: Norm, rstd: Tensor) -> Any:
+    """Whether rstd depends on x. It does not where an L2 norm is clamped."""
+    return rstd * norm.eps < 1 - 1e-15 if norm.kind == "l2" else 1
+
+
+def following_x(
+    norm: Norm, standard: Tensor, rstd: Tensor, axes: list[int], count: Any
+) -> tuple[Tensor, Tensor]:
+    """From an x̂ with constant statistics, the same values as functions of every rank's x.
+
+    Its mean is 0, and with the part that eps makes up its variance is 1. The second result is 1,
+    with the derivatives of rstd over its value.
+    """
+
+    def mean(terms: Tensor, value: Tensor) -> Tensor:
+        share = terms.sum(axes, keepdim=True) / count
+        return as_sum_over_ranks(share, value, norm.process_group).to(terms.dtype)
+
+    if norm.kind in CENTRED:
+        standard = standard - mean(standard, torch.zeros_like(rstd))
+    squares = standard.square() * varies(norm, rstd) if norm.kind == "l2" else standard.square()
+    scale = mean(squares, torch.ones_like(rstd)).rsqrt()
+    return standard * scale, scale
 
 
 def _adjoints(
@@ -180,52 +237,46 @@ def _adjoints(
 
     With g = dz * weight, dx = rstd * (g - mean(g) - x̂ * mean(g * x̂)).
     """
-    values, axes = _grouped(norm, x)
+    values, axes = grouped(norm, x)
     positions = range(2, x.dim()) if norm.kind in CHANNEL_KINDS else ()
 
     def at(standard: Tensor) -> tuple[Tensor, list[Tensor]]:
-        standard = _ungrouped(norm, standard)
+        standard = ungrouped(norm, standard)
         dz = after_affine(norm, dy, operands) if norm.gate_activation else dy  # which is linear
         if norm.activation is not None:
             z = _stages.with_skip(affine(norm, standard, weight, bias), operands)
-            dz = dy * _stages.ACTIVATIONS[norm.activation][1](z, norm.negative_slope)
+            dz = _stages.ACTIVATIONS[norm.activation][1](dy, z, norm.negative_slope)
         # One pass over a channel's positions serves its parameters and its statistics.
         return dz, [_sum(e, list(positions)) if positions else e for e in (dz, dz * standard)]
 
     def weighted(terms: Tensor) -> Tensor:
-        return _grouped(norm, affine(norm, terms, weight, None))[0]
+        return grouped(norm, affine(norm, terms, weight, None))[0]
 
-    shape = [1 if axis in axes else length for axis, length in enumerate(values.shape)]
-    *means, rstd = stats.view(1 + (norm.kind in CENTRED), *shape)
-    power, factor, *centre = _coefficients(norm, means[0] if means else None, rstd, x.dtype)
+    mean, rstd = unpacked(norm, stats, values, axes)
+    power, factor, *centre = _coefficients(norm, mean, rstd, x.dtype)
     standard = _standardized(values, power, factor, *centre)
     dz, terms = at(standard)
     if not norm.training:
         return standard, dz, terms, weighted(dz) * factor * power
 
-    count: Any = 1 if norm.kind == "l2" else math.prod(values.shape[axis] for axis in axes)
+    count: Any = divisor(norm, values, axes)
     with torch.no_grad():
         sums: Any = [_sum(weighted(each), axes) for each in terms]
     if norm.process_group is None:
-        count = torch.sym_max(count, 1)
+        count = at_least_one(count)
     else:  # g holds the weight, in which the ranks may differ
         count, *sums = map(sum, zip(*_exchange(norm, count, sums[0], sums[1], True), strict=True))
         count = count.clamp_min(1)
-    varies = rstd * norm.eps < 1 - 1e-15 if norm.kind == "l2" else 1  # not if it is clamped
     # Inductor would divide again for each value.
     averages = [each * (1 / count) if type(count) is int else each / count for each in sums]
-
-    def mean(terms: Tensor, value: Tensor) -> Tensor:
-        return as_sum_over_ranks(_sum(terms, axes) / count, value, norm.process_group).to(x.dtype)
-
-    if torch.is_grad_enabled():
-        # The same values again, as functions of every rank's x. So far x̂ has constant statistics.
-        # Its mean is 0, and with the part that eps makes up its variance is 1.
-        standard = standard - mean(standard, torch.zeros_like(rstd)) if means else standard
-        scale = mean(standard.square() * varies, torch.ones_like(rstd)).rsqrt()
-        standard, factor = standard * scale, factor * scale
+    if _private.is_differentiated():
+        standard, scale = following_x(norm, standard, rstd, axes, count)
+        factor = factor * scale
         dz, terms = at(standard)
-        averages = list(map(mean, map(weighted, terms), averages))
-    mean_g, mean_gx = averages[0].to(x.dtype), (averages[1] * varies).to(x.dtype)
-    dx = ((weighted(dz) - mean_g if means else weighted(dz)) - standard * mean_gx) * factor * power
-    return _ungrouped(norm, standard), dz, terms, _ungrouped(norm, dx)
+        known, averages = averages, [_sum(weighted(each), axes) / count for each in terms]
+        if (name := norm.process_group) is not None:
+            averages = [as_sum_over_ranks(a, b, name) for a, b in zip(averages, known, strict=True)]
+    mean_g, mean_gx = averages[0].to(x.dtype), (averages[1] * varies(norm, rstd)).to(x.dtype)
+    g = weighted(dz) if mean is None else weighted(dz) - mean_g
+    dx = (g - standard * mean_gx) * factor * power
+    return ungrouped(norm, standard), dz, terms, ungrouped(norm, dx)

@@ -1,6 +1,7 @@
 """A call that takes none of our routes: PyTorch's own norm, with the other stages around it.
 
 Exported programs, other devices and tensor subclasses know that norm, and may lack float64.
+Under a transform that is compiled or traced, it only judges the call, and the formula standardizes.
 """
 
 from typing import Any
@@ -12,9 +13,11 @@ from torch import Tensor
 from pynorm.torch import _private
 from pynorm.torch._norm import CHANNEL_KINDS, Norm, Operands
 from pynorm.torch._routes import _formula, _stages
+from pynorm.torch._routes._around import around, laid_out
 from pynorm.torch._routes._autograd import Normalize
 from pynorm.torch._routes._checks import check_operands, check_options
-from pynorm.torch._routes._conventions import HALVES, suggested_format
+from pynorm.torch._routes._conventions import HALVES
+from pynorm.torch._tensors import DTYPES, PLAIN_TYPES, has_kernels
 
 _RUNNING = ("running_mean", "running_var")
 
@@ -32,25 +35,37 @@ def forward(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Operands, s
     if norm.process_group is not None:  # PyTorch's norm knows no ranks
         check_operands(norm, x, weight, bias, others)
         return Normalize.apply(x, weight, bias, (_formula, norm, operands), *operands.values())
-    if _is_pytorchs_own(norm, x, weight, bias, others, running):
+    is_formula = _is_transformed_formula(x, weight, bias, *operands.values())
+    if not is_formula and _is_pytorchs_own(norm, x, weight, bias, others, running):
         return _stages.after_affine(norm, _norm(norm, x, weight, bias, running, shape), {})
-    scale = others.pop("fixed_scale", None)
+    others.pop("fixed_scale", None)
     check_operands(norm, x, weight, bias, others)
-    totals = []
-    if (residual := operands.get("residual")) is not None:
-        totals = [laid_out(_stages.added(x, residual, norm.total_dtype), x, norm.memory_format)]
-    wide = _stages.before_statistics(norm, totals[0] if totals else x, operands)
-    moved = [None if each is None else each.to(wide.dtype) for each in running]
-    y = _stages.affine(norm, _norm(norm, wide, None, None, moved, shape), weight, bias)
-    for each, copy in zip(running, moved, strict=True):
-        if norm.training and each is not None and each.dtype != wide.dtype:
-            each.copy_(copy)  # type: ignore[arg-type]
-    y = _stages.after_affine(norm, y, operands)
-    if norm.quantizes:
-        q, scales = _stages.quantized(norm, y, scale)
-        return q, *totals, scales
-    y = laid_out(y.to(norm.dtype or x.dtype), x, norm.memory_format)
-    return (y, *totals) if totals else y
+
+    def standardize(wide: Tensor) -> Tensor:
+        moved = [None if each is None else each.to(wide.dtype) for each in running]
+        theirs = _norm(norm, wide.detach() if is_formula else wide, None, None, moved, shape)
+        for each, copy in zip(running, moved, strict=True):
+            if norm.training and each is not None and each.dtype != wide.dtype:
+                each.copy_(copy)  # type: ignore[arg-type]
+        if not is_formula:
+            return theirs
+        standard = _formula.bare_norm(norm, wide, *running)
+        return standard.contiguous() if theirs.is_contiguous() else standard
+
+    return around(standardize, norm, x, weight, bias, operands)
+
+
+def _is_transformed_formula(*tensors: Any) -> bool:
+    """Whether a transform is active, without which the kernels would take these tensors."""
+    return _private.is_transformed() and all(
+        type(each) in PLAIN_TYPES
+        and each.dtype in DTYPES
+        and each.layout is torch.strided
+        and not each.is_nested
+        and has_kernels(each.device)
+        for each in tensors
+        if each is not None
+    )
 
 
 def _norm(norm: Norm, x: Tensor, weight: Any, bias: Any, running: list[Any], shape: Any) -> Tensor:
@@ -68,19 +83,6 @@ def _norm(norm: Norm, x: Tensor, weight: Any, bias: Any, running: list[Any], sha
     if norm.kind == "layer":
         return F.layer_norm(x, shape, weight, bias, norm.eps)
     return F.rms_norm(x, shape, weight, norm.eps)
-
-
-def laid_out(y: Tensor, x: Tensor, memory_format: torch.memory_format) -> Tensor:
-    """y with the strides that the kernels give, so that a view of it works on any route."""
-    if not isinstance(y, Tensor) or y.is_nested or _private.is_transformed():
-        return y
-    if memory_format is torch.preserve_format:
-        memory_format = suggested_format(x)
-        if not x.is_contiguous(memory_format=memory_format):
-            return y if y.stride() == x.stride() else torch.zeros_like(x, dtype=y.dtype) + y
-    if y.is_contiguous(memory_format=memory_format):
-        return y  # and a graph gets no node
-    return y.contiguous(memory_format=memory_format)
 
 
 def _is_pytorchs_own(norm: Norm, x: Any, weight: Any, bias: Any, others: Any, running: Any) -> bool:

@@ -10,9 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from pynorm.torch import _private
 from pynorm.torch._norm import CHANNEL_KINDS, Norm, Operands
 from pynorm.torch._recompute._recorder import Recorder
-from pynorm.torch._routes import _graphs, _kernel, _metadata, _operators, _pytorch
+from pynorm.torch._routes import _graphs, _kernel, _metadata, _operators, _pytorch, _transformed
 from pynorm.torch._routes._autograd import Normalize
-from pynorm.torch._routes._checks import check_options
+from pynorm.torch._routes._checks import accepts, check_options
 from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._tensors import are_plain, expect_memory
 
@@ -35,6 +35,8 @@ def run(
         route = None
     if route is _operators and is_dynamo_compiling():
         return _graphs.call(norm, x, weight, bias, operands)
+    if route is _transformed and not accepts(norm, x, weight, bias, operands):
+        route = None
     if route is not None:
         needs_node = route is not _kernel
         if is_grad_enabled():
@@ -43,6 +45,8 @@ def run(
                     needs_node = True
                     break
         try:
+            if route is _transformed:
+                return route.forward(norm, x, weight, bias, operands)
             if norm.quantizes:
                 forward = _kernel.quantize if route is _kernel else route.forward
                 return forward(norm, x, weight, bias, operands)

@@ -1,40 +1,87 @@
 """The stages before and after the statistics, in PyTorch's elementary operations."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pynorm.torch import _private
 from pynorm.torch._norm import Norm, Operands
 
 _Function = Callable[[Tensor], Tensor]
-_Activation = Callable[[Tensor, float], Tensor]  # which takes a negative slope
+_Activation = Callable[[Tensor, float], Tensor]  # of z and a negative slope
+_Adjoint = Callable[[Tensor, Tensor, float], Tensor]  # of dy and those; dy times the slope
 
 
-def _gelu(form: str) -> tuple[_Activation, _Activation]:
-    def slope(z: Tensor, _: float) -> Tensor:
+def _gelu(form: str) -> tuple[_Activation, _Adjoint]:
+    def adjoint(dy: Tensor, z: Tensor, _: float) -> Tensor:
         flat = z.clamp(-100, 100)  # further out it is 0 or 1, but its terms overflow
-        return torch.ops.aten.gelu_backward(torch.ones_like(z), flat, approximate=form)
+        return torch.ops.aten.gelu_backward(dy, flat, approximate=form)
 
-    return lambda z, _: F.gelu(z, approximate=form), slope
+    return lambda z, _: F.gelu(z, approximate=form), adjoint
 
 
 def _silu_slope(z: Tensor) -> Tensor:
-    return z.sigmoid() * (1 + z * (1 - z.sigmoid()))
+    sigmoid = z.sigmoid()
+    return sigmoid * (1 + z * (1 - sigmoid))
 
 
-# Each activation, and its slope.
-ACTIVATIONS: dict[str, tuple[_Activation, _Activation]] = {
-    "relu": (lambda z, _: torch.relu(z), lambda z, _: z > 0),
-    "silu": (lambda z, _: F.silu(z), lambda z, _: _silu_slope(z)),
-    "gelu": _gelu("none"),
-    "gelu_tanh": _gelu("tanh"),
-    "leaky_relu": (F.leaky_relu, lambda z, slope: torch.full_like(z, slope).masked_fill(z > 0, 1)),
+def _silu_adjoint(dy: Tensor, z: Tensor, _: float) -> Tensor:
+    if _private.is_differentiated():  # PyTorch's single pass has no derivative
+        return dy * _silu_slope(z)
+    return torch.ops.aten.silu_backward(dy, z)
+
+
+def _relu_adjoint(dy: Tensor, z: Tensor, _: float) -> Tensor:
+    return torch.ops.aten.threshold_backward(dy, z, 0)
+
+
+def _leaky_relu_adjoint(dy: Tensor, z: Tensor, negative_slope: float) -> Tensor:
+    return torch.ops.aten.leaky_relu_backward(dy, z, negative_slope, False)
+
+
+def _sigmoid_slope(z: Tensor) -> Tensor:
+    return z.sigmoid() * (1 - z.sigmoid())
+
+
+def _sigmoid_curvature(z: Tensor) -> Tensor:
+    return _sigmoid_slope(z) * (1 - 2 * z.sigmoid())
+
+
+def _silu_curvature(z: Tensor) -> Tensor:
+    sigmoid = z.sigmoid()
+    terms = torch.addcmul(z.new_full((), 2), z, torch.rsub(sigmoid, 1, alpha=2))
+    return torch.ops.aten.sigmoid_backward(terms, sigmoid)  # times sigmoid * (1 - sigmoid)
+
+
+def _gelu_curvature(z: Tensor) -> Tensor:
+    square = z.clamp(-100, 100).square()
+    return (-0.5 * square).exp() * (2 - square) / math.sqrt(2 * math.pi)
+
+
+def _gelu_tanh_curvature(z: Tensor) -> Tensor:
+    """That form is z * sigmoid(k), with k = linear * z + cubic * z³."""
+    z, linear = z.clamp(-100, 100), math.sqrt(8 / math.pi)
+    cubic = 0.044715 * linear * z.square()  # with its z²
+    sigmoid, k_slope = (z * (linear + cubic)).sigmoid(), linear + 3 * cubic
+    terms = 2 * k_slope + 6 * cubic + z * k_slope.square() * (1 - 2 * sigmoid)
+    return terms * (1 - sigmoid) * sigmoid
+
+
+# Each activation, its adjoint, and its second derivative unless that is zero.
+ACTIVATIONS: dict[str, tuple[_Activation, _Adjoint, _Function | None]] = {
+    "relu": (lambda z, _: torch.relu(z), _relu_adjoint, None),
+    "silu": (lambda z, _: F.silu(z), _silu_adjoint, _silu_curvature),
+    "gelu": (*_gelu("none"), _gelu_curvature),
+    "gelu_tanh": (*_gelu("tanh"), _gelu_tanh_curvature),
+    "leaky_relu": (F.leaky_relu, _leaky_relu_adjoint, None),
 }
-GATES: dict[str, tuple[_Function, _Function]] = {
-    "silu": (F.silu, _silu_slope),
-    "sigmoid": (torch.sigmoid, lambda z: z.sigmoid() * (1 - z.sigmoid())),
+# Each gate's activation, its slope and its second derivative.
+GATES: dict[str, tuple[_Function, _Function, _Function]] = {
+    "silu": (F.silu, _silu_slope, _silu_curvature),
+    "sigmoid": (torch.sigmoid, _sigmoid_slope, _sigmoid_curvature),
 }
 LIMITS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
