@@ -79,7 +79,7 @@ class _BareNorm:
             count = _formula.at_least_one(count)
         else:
             count = sum_over_ranks(stats.new_full([1], count), norm.process_group).clamp_min(1)
-        spread = [e if e is None else self._per_channel(e) for e in (mean, rstd)]
+        spread: Any = [e if e is None else self._per_channel(e) for e in (mean, rstd)]
         self.standard = _formula.standardized(norm, x, *spread)
         self._factor = rstd * _formula.varies(norm, rstd) / -count
         if norm.training and _private.is_differentiated():
