@@ -124,5 +124,9 @@ class Runner:
             return Figures(peak_bytes=passes.planned_bytes(mode))
         figures = Figures(peak_bytes=self.timer.memory(call)[0])
         if mode in ("backward", "step"):
-            figures["kept_bytes"] = self.timer.memory(functools.partial(passes.record, False))[1]
+            record = functools.partial(passes.record, False)
+            # Autocast's copies of the weights are no activations. Here they stay in its cache.
+            with torch.autocast(self.device, enabled=False):
+                record()
+                figures["kept_bytes"] = self.timer.memory(record)[1]
         return figures

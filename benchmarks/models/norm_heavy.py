@@ -69,7 +69,7 @@ class WanDecoder(nn.Module):
 
 def wan_decoder(size: Size, channels_last: bool) -> Built:
     """That of Wan 2.1's video VAE, with RMS norm over the channels and SiLU."""
-    shape = pick(size, (1, 2, 2), (2, 8, 8), (3, 32, 32))
+    shape = pick(size, (1, 2, 2), (2, 12, 12), (3, 32, 32))
     return _built(WanDecoder(), "latents", (1, 16, *shape), channels_last)
 
 
