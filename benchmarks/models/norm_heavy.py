@@ -53,6 +53,16 @@ def kl_decoder(size: Size, channels_last: bool) -> Built:
     return _built(model, "sample", (pick(size, 1, 1, 2), 4, side, side), channels_last)
 
 
+class _WithoutCpuAutocast(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, *inputs: Tensor | None) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            return self.layer(*inputs)
+
+
 class WanDecoder(nn.Module):
     """It decodes one latent frame after the other, and carries the last two of each layer."""
 
@@ -62,6 +72,8 @@ class WanDecoder(nn.Module):
         super().__init__()
         self.vae = AutoencoderKLWan()
         self.vae.encoder = self.vae.quant_conv = nn.Identity()
+        # With AMX, PyTorch 2.16 hangs or corrupts memory in this convolution's bfloat16 gradient.
+        self.vae.decoder.conv_out = _WithoutCpuAutocast(self.vae.decoder.conv_out)
 
     def forward(self, latents: Tensor) -> Tensor:
         return self.vae.decode(latents).sample
@@ -69,7 +81,7 @@ class WanDecoder(nn.Module):
 
 def wan_decoder(size: Size, channels_last: bool) -> Built:
     """That of Wan 2.1's video VAE, with RMS norm over the channels and SiLU."""
-    shape = pick(size, (1, 2, 2), (2, 12, 12), (3, 32, 32))
+    shape = pick(size, (1, 2, 2), (2, 8, 8), (3, 32, 32))
     return _built(WanDecoder(), "latents", (1, 16, *shape), channels_last)
 
 
