@@ -21,6 +21,7 @@ from pynorm._ops._feature_norms import (
     rms_norm_backward,
 )
 from pynorm._ops._gated_norm import gated_rms_norm_backward
+from pynorm._ops._moments import Moments, moments
 from pynorm._ops._runtime import get_num_threads, info, set_num_threads
 from pynorm._ops._sync_batch_norm import sync_batch_norm_backward
 from pynorm._ops._vjp import vjp
@@ -58,6 +59,7 @@ __version__ = _core.VERSION
 __all__ = [
     "GatedGradients",
     "Gradients",
+    "Moments",
     "SkipGradients",
     "Stats",
     "add_layer_norm",
@@ -79,6 +81,7 @@ __all__ = [
     "l2_normalize_backward",
     "layer_norm",
     "layer_norm_backward",
+    "moments",
     "mxnet",
     "quantized_layer_norm",
     "quantized_rms_norm",

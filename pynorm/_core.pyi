@@ -6,6 +6,7 @@ from pynorm._binding._results import Accumulate, Array, Axis, DType, Needs, Oper
 VERSION: str
 CENTRED: frozenset[str]
 GROUPS: int
+OFFSETS: int
 XLA_MESSAGES_ROW: int
 
 _Description = tuple[str, tuple[int, ...]]  # a dtype and a shape
@@ -22,8 +23,12 @@ class Norm:
         return_stats: bool,
         weight: Array | None = None,
         bias: Array | None = None,
+        where: Array | None = None,
+        segments: Array | None = None,
+        stats: Any = None,
         **operands: Array | None,
     ) -> Any: ...
+    def moments(self, x: Array, **operands: Array | None) -> list[Array]: ...
     def backward(
         self,
         dy: Array,
@@ -34,6 +39,9 @@ class Norm:
         accumulate: Accumulate,
         weight: Array | None = None,
         bias: Array | None = None,
+        where: Array | None = None,
+        segments: Array | None = None,
+        frozen: bool = False,
         *,
         from_output: bool = False,
         copy_dtype: DType = None,
@@ -80,6 +88,7 @@ def autograd_backward(
     operands: dict[str, Any],
     needs: Iterable[str],
     copy_dtype: Any,
+    frozen: bool = False,
 ) -> dict[str, Any]: ...
 def table(backward: bool) -> dict[str, OperandRow]: ...
 def axes_in_x(

@@ -19,13 +19,14 @@ from pynorm._ops import (
     _channel_norms,
     _feature_norms,
     _gated_norm,
+    _moments,
     _quantized_norms,
     _sync_batch_norm,
 )
 from pynorm._verify import _formula, _stages
 
 _Function = _Callable[..., _typing.Any]
-_RUNNING = ("running_mean", "running_var", "momentum", "unbiased")
+_OF_STATISTICS = ("running_mean", "running_var", "momentum", "unbiased", "stats")
 
 
 def _forward(operator: str, x: object, return_stats: bool, **options: _typing.Any) -> object:
@@ -34,9 +35,9 @@ def _forward(operator: str, x: object, return_stats: bool, **options: _typing.An
     if residual is not None:
         x = _stages.rounded_total(x, residual, options["total_dtype"])
         results.append(x)
-    running = {name: options.pop(name) for name in _RUNNING if name in options}
+    given = {name: options.pop(name) for name in _OF_STATISTICS if name in options}
     formula = _formula.Formula(operator, x, **options)
-    stats = formula.statistics(**running)
+    stats = formula.statistics(**given)
     y = formula.forward(stats)
     if operator.startswith("quantized_"):
         dtype = _stages.as_numpy_dtype(options["dtype"]).name
@@ -77,6 +78,23 @@ def _formula_of(function: _Function) -> _Function:
     formula.__doc__ = f"`pynorm.{name}` in plain NumPy and higher precision."
     formula.__signature__ = signature  # type: ignore[attr-defined]
     return formula
+
+
+def moments(
+    operator: _Function, x: _results.Array, /, *args: _typing.Any, **kwargs: _typing.Any
+) -> _moments.Moments:
+    """`pynorm.moments` in plain NumPy and higher precision, for the operators of either module."""
+    name = getattr(operator, "__name__", "")
+    plain = getattr(_feature_norms, name, None) or getattr(_channel_norms, name, operator)
+    given = _moments.moments_arguments(plain, x, *args, **kwargs)
+    with _np.errstate(all="ignore"):
+        formula = _formula.Formula(name, **given)
+        mean, m2 = formula.moments()
+    count, var = (each.squeeze(formula.axes) for each in (formula.count, m2 / formula.divisor))
+    origin = tuple(_moments.origin_of(name, given, _np.ndim(x)))
+    return _moments.Moments(
+        count, mean.squeeze(formula.axes) if formula.centred else None, var, origin
+    )
 
 
 layer_norm = _formula_of(_feature_norms.layer_norm)

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "problem.h"
+#include "general_problem.h"
 
 namespace pynorm {
 
@@ -23,6 +23,8 @@ class Backend {
   virtual void run(const FeatureBackward&, Workspace&) const = 0;
   virtual void run(const ChannelForward&, Workspace&) const = 0;
   virtual void run(const ChannelBackward&, Workspace&) const = 0;
+  virtual void run(const GeneralForward&, Workspace&) const = 0;
+  virtual void run(const GeneralBackward&, Workspace&) const = 0;
 
   // Copies between any layouts and dtypes. The arrays have one shape, with no axis of length 0 or
   // 1, in the memory order of `to`, and with neighbouring axes merged where both allow it. A single

@@ -24,6 +24,13 @@ void run_whole(const Norm& norm, const Arrays& arrays, Stages stages, Workspace&
   staging.finish();
 }
 
+// As a problem of the general kernels.
+void run_general(const Norm&, const Forward&, Stages, Workspace&);
+void run_general(const Norm&, const Backward&, Stages, Workspace&);
+
+// A rank with no channels has only a count to send, but the others must learn that it has none.
+void exchange_nothing(Exchange*, Staging&, Workspace&);
+
 // Each of these says whether the call is one for it, and then has run it.
 bool run_in_other_family(const Norm&, const Forward&, Stages, Workspace&);
 bool run_in_other_family(const Norm&, const Backward&, Stages, Workspace&);

@@ -63,13 +63,6 @@ class ChannelLayout {
   Order order_;
 };
 
-// A rank with no channels has only a count to send, but the others must learn that it has none.
-void exchange_nothing(Exchange* exchange, Staging& staging, Workspace& workspace) {
-  double* counts = workspace.take<double>(1 + exchange->size());
-  staging.fill(counts, 1, 0);
-  exchange->all_gather(counts, counts + 1, 1, workspace.context);
-}
-
 template <class Arrays>
 void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a, Stages stages,
               const ChannelLayout& layout) {
@@ -90,6 +83,12 @@ void describe(ChannelProblem& problem, const Norm& norm, const Arrays& a, Stages
 }
 
 }  // namespace
+
+void exchange_nothing(Exchange* exchange, Staging& staging, Workspace& workspace) {
+  double* counts = workspace.take<double>(1 + exchange->size());
+  staging.fill(counts, 1, 0);
+  exchange->all_gather(counts, counts + 1, 1, workspace.context);
+}
 
 void run_channel_norm(const Norm& norm, const Forward& a, Stages stages, Staging& staging,
                       Workspace& workspace) {

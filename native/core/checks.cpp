@@ -79,53 +79,84 @@ void check_against_model(Named result, Named model, std::optional<DType> chosen)
 }
 
 void check_is_float(Named given) {
-  if (!is_8_bit(given.array.dtype)) return;
-  refuse(given.name, " has dtype ", name_of(given.array.dtype), ", which only a quantized y may");
+  const DType dtype = given.array.dtype;
+  if (is_float(dtype)) return;
+  refuse(given.name, " has dtype ", name_of(dtype),
+         is_8_bit(dtype) ? ", which only a quantized y may" : ", but must be a float");
+}
+
+void check_mask(Named given, const Array& x) {
+  const Array& mask = given.array;
+  if (mask.dtype != DType::boolean) {
+    refuse(given.name, " has dtype ", name_of(mask.dtype), ", but must be boolean");
+  }
+  for (int own = mask.ndim - 1, axis = x.ndim - 1; own >= 0; --own, --axis) {
+    if (axis >= 0 && (mask.shape[own] == 1 || mask.shape[own] == x.shape[axis])) continue;
+    refuse(given.name, " has shape ", Shape(mask), ", but must broadcast against x of shape ",
+           Shape(x));
+  }
+}
+
+// Their shape is checked with that of the statistics, and their values by the back end.
+void check_offsets(Named given) {
+  const DType dtype = given.array.dtype;
+  if (dtype == DType::int32 || dtype == DType::int64) return;
+  refuse(given.name, " has dtype ", name_of(dtype), ", but must be int32 or int64");
 }
 
 Named named(const Operands& operands, Member array) {
   return {operands.row(operands.index_of(array)).label, operands[array]};
 }
 
-void check_presence(const Norm& norm, const Operands& operands, const OperandRow& row) {
+void check_presence(const Norm& norm, const Operands& operands, const OperandRow& row,
+                    Stages stages) {
   const bool is_given(operands[row.array]);
   if (is_given == operands.takes(norm, row)) return;
   if (!is_given) {
     if (row.is_required) refuse(row.label, " is required");
-    if (row.role == Role::running && !norm.training) {
+    if (row.role == Role::running && !norm.training && !has_any(stages, Stages::given_statistics)) {
       refuse(row.label, " is required with training=False");
     }
-  } else if (row.source != kNoMember) {
+  } else if (row.source != kNoMember && !operands[row.source]) {
     refuse(row.label, " was given, but there is no ", named(operands, row.source).name);
   } else {
     refuse(row.label, " was given, but this operator has none");
   }
 }
 
-void check_operands(const Norm& norm, const Operands& operands) {
+void check_operands(const Norm& norm, const Operands& operands, Stages stages) {
   const Array& x = operands.x();
   if (!x) refuse("x is required");
   check_view({"x", x});
   check_is_float({"x", x});
-  const Shape statistics = shape_of_statistics(norm, x);
+  if (operands.segments()) check_view({"segments", operands.segments()});
+  const Shape statistics = shape_of_statistics(norm, x, operands.segments());
   if (is_quantized(norm)) check_quantization(norm, x);
   for (const OperandRow& row : operands) {
     const Named given{row.label, operands[row.array]};
     if (given.array || row.is_required || row.role == Role::running)
-      check_presence(norm, operands, row);
+      check_presence(norm, operands, row, stages);
     if (!given.array || &given.array == &x) continue;
     check_view(given);
     if (row.model != kNoMember) {
       check_against_model(given, named(operands, row.model), chosen_dtype(norm, row));
       continue;
     }
-    check_is_float(given);
+    if (row.shape != ShapeRule::mask && row.shape != ShapeRule::offsets) check_is_float(given);
     switch (row.shape) {
       case ShapeRule::full:
         check_shape(given, Shape(x), "x");
         break;
       case ShapeRule::parameter:
         check_parameter(norm, x, given);
+        if (!operands.segments() || given.array.ndim < 2 || given.array.shape[0] == 1) break;
+        refuse(given.name, " of shape ", Shape(given.array),
+               " varies along axis 0 of x, but with segments may only along the channels");
+      case ShapeRule::mask:
+        check_mask(given, x);
+        break;
+      case ShapeRule::offsets:
+        check_offsets(given);
         break;
       case ShapeRule::statistic:
         check_shape(given, statistics, "this call's statistics");
@@ -180,7 +211,7 @@ bool is_known(Activation value) { return static_cast<size_t>(value) < std::size(
 bool is_known(GateActivation value) {
   return static_cast<size_t>(value) < std::size(kGateActivationNames);
 }
-bool is_known(DType dtype) { return name_of(dtype); }
+bool is_known(DType dtype) { return name_of(dtype) && (is_float(dtype) || is_8_bit(dtype)); }
 
 template <class Enum>
 void check_enumerator(const char* name, Enum value) {
@@ -210,18 +241,22 @@ Stages check_either_direction(const Norm& norm, const Arrays& arrays) {
   const Operands operands(arrays);
   const Stages stages = stages_of(norm, arrays);
   check_stages(norm.op, stages);
-  check_operands(norm, operands);
+  if (norm.op == Operator::batch && norm.training && has_any(stages, Stages::given_statistics)) {
+    refuse("stats that are given, and frozen=True, need training=False");
+  }
+  check_operands(norm, operands, stages);
   check_disjoint(Outputs(norm, operands), operands);
   return stages;
 }
 
 }  // namespace
 
-std::vector<int64_t> statistics_shape(const Norm& norm, const Array& x) {
+std::vector<int64_t> statistics_shape(const Norm& norm, const Array& x, const Array& segments) {
   check_enumerator("op", norm.op);
   if (!x) refuse("x is required");
   check_view({"x", x});
-  const Shape shape = shape_of_statistics(norm, x);
+  if (segments) check_view({"segments", segments});
+  const Shape shape = shape_of_statistics(norm, x, segments);
   return {shape.lengths, shape.lengths + shape.ndim};
 }
 
@@ -233,6 +268,14 @@ void check_running_variance(double count, bool unbiased) {
 
 Stages check(const Norm& norm, const Forward& a) {
   const Stages stages = check_either_direction(norm, a);
+  if (!a.y && !a.count) refuse("out (y) is required");
+  if (a.count && has_any(stages, Stages::frozen | Stages::given_statistics)) {
+    refuse("count, as moments asks for it, cannot go with stats or training=False");
+  }
+  if (a.variance && !a.count && (norm.op != Operator::batch || a.given_rstd)) {
+    refuse("variance was given, but ",
+           a.given_rstd ? "stats have none" : "this operator has it only with count");
+  }
   if (is_quantized(norm) && bool(a.scale) == bool(a.fixed_scale)) {
     refuse("a quantized y needs either a scale to write or a fixed one");
   }
@@ -242,7 +285,7 @@ Stages check(const Norm& norm, const Forward& a) {
     refuse("momentum must be in [0, 1], got ", norm.momentum);
   }
   const int64_t channels = group_count(norm, a.x);
-  if (norm.training && a.running_var && !norm.exchange && channels > 0) {
+  if (norm.training && a.running_var && !norm.exchange && !a.where && channels > 0) {
     check_running_variance(static_cast<double>(element_count(a.x) / channels), norm.unbiased);
   }
   return stages;

@@ -18,13 +18,15 @@ PYNORM_INLINE constexpr bool is_8_bit(DType dtype) {
   return dtype == DType::int8 || dtype == DType::float8_e4m3fn;
 }
 
-// Kernels use this one where they know that no 8-bit dtype can come.
+PYNORM_INLINE constexpr bool is_float(DType dtype) { return dtype <= DType::bfloat16; }
+
+// Kernels use this one where they know that only is_float() can come.
 PYNORM_INLINE constexpr int64_t size_of_float(DType dtype) {
   return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
 }
 
 PYNORM_INLINE constexpr int64_t size_of(DType dtype) {
-  return is_8_bit(dtype) ? 1 : size_of_float(dtype);
+  return 0x841112284 >> 4 * static_cast<int>(dtype) & 15;  // a digit each, from the right
 }
 
 PYNORM_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

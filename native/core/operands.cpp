@@ -7,20 +7,23 @@ namespace {
 
 constexpr auto full = ShapeRule::full, parameter = ShapeRule::parameter,
                statistic = ShapeRule::statistic, scales = ShapeRule::scales,
-               one_scale = ShapeRule::one_scale;
+               one_scale = ShapeRule::one_scale, mask = ShapeRule::mask,
+               offsets = ShapeRule::offsets;
 constexpr auto input = Role::input, result = Role::result, running = Role::running;
 constexpr bool required = true, optional = false;
 
 constexpr OperatorSet every = ~0u, centred = kCentredNorms, batch = set_of(Operator::batch);
 constexpr Stages none = Stages::none, weight = Stages::weight, bias = Stages::bias,
                  add = Stages::add, skip = Stages::skip, gate = kGates, quantize = Stages::quantize,
-                 copy_dx = Stages::copy_dx;
+                 copy_dx = Stages::copy_dx, where = Stages::where, segments = Stages::segments,
+                 given = Stages::given_statistics, moments = Stages::moments;
 
 // clang-format off
 #define AT(member) offsetof(Forward, member)
 #define ARRAY(member) #member, AT(member), #member
 #define LABELLED(member, label) #member, AT(member), label
 #define OUT(member) LABELLED(member, "out (" #member ")")
+#define GIVEN(member) LABELLED(given_##member, "stats." #member)
 constexpr OperandRow kForward[] = {
   //                               shape      role     stages    operators          model  source
   {ARRAY(x),                       full,      input,   none,     every,   required},
@@ -32,14 +35,20 @@ constexpr OperandRow kForward[] = {
   {ARRAY(skip),                    full,      input,   skip,     every,   optional},
   {ARRAY(gate),                    full,      input,   gate,     every,   optional},
   {LABELLED(fixed_scale, "scale"), one_scale, input,   quantize, every,   optional},
-  {OUT(y),                         full,      result,  none,     every,   required, AT(x), AT(x),
+  {OUT(y),                         full,      result,  none,     every,   optional, AT(x), AT(x),
                                    kNoMember, &Norm::dtype},
   {OUT(total),                     full,      result,  none,     every,   required, AT(x), AT(residual),
                                    kNoMember, &Norm::total_dtype},
   {OUT(scale),                     scales,    result,  quantize, every,   optional},
   {LABELLED(mean, "stats.mean"),   statistic, result,  none,     centred, optional},
   {LABELLED(rstd, "stats.rstd"),   statistic, result,  none,     every,   optional},
-  {ARRAY(variance),                statistic, result,  none,     batch,   optional},
+  {ARRAY(variance),                statistic, result,  none,     every,   optional},
+  {ARRAY(where),                   mask,      input,   where,    every,   optional},
+  {ARRAY(segments),                offsets,   input,   segments, every,   optional},
+  {GIVEN(rstd),                    statistic, input,   given,    every,   optional},
+  {GIVEN(mean),                    statistic, input,   given,    centred, required, kNoMember,
+                                   AT(given_rstd)},
+  {ARRAY(count),                   statistic, result,  moments,  every,   optional},
 };
 #undef AT
 
@@ -61,8 +70,11 @@ constexpr OperandRow kBackward[] = {
   {OUT(dskip),                   full,      result, none,    every,   optional, GRADIENT_OF(skip)},
   {OUT(dgate),                   full,      result, none,    every,   optional, GRADIENT_OF(gate)},
   {ARRAY(dx_copy),               full,      result, copy_dx, every,   optional, kNoMember, AT(dx)},
+  {ARRAY(where),                 mask,      input,  where,   every,   optional},
+  {ARRAY(segments),              offsets,   input,  segments, every,  optional},
 };
 #undef GRADIENT_OF
+#undef GIVEN
 #undef OUT
 #undef LABELLED
 #undef ARRAY
@@ -77,11 +89,13 @@ static_assert(std::size(kForward) <= Operands::kMostRows &&
 Operands::Operands(const Forward& arrays)
     : rows_(kForward),
       size_(std::size(kForward)),
-      members_(reinterpret_cast<const char*>(&arrays)) {}
+      members_(reinterpret_cast<const char*>(&arrays)),
+      segments_(&arrays.segments) {}
 
 Operands::Operands(const Backward& arrays)
     : rows_(kBackward),
       size_(std::size(kBackward)),
-      members_(reinterpret_cast<const char*>(&arrays)) {}
+      members_(reinterpret_cast<const char*>(&arrays)),
+      segments_(&arrays.segments) {}
 
 }  // namespace pynorm

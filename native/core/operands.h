@@ -25,6 +25,8 @@ enum class ShapeRule {
   full,       // x's
   parameter,  // x's normalized axes, a value per channel or group, or one that broadcasts
   statistic,  // see statistics_shape()
+  mask,       // booleans that broadcast against x
+  offsets,    // integers along one axis
   scales,     // x's, with a value per block on the last axis; only where y is quantized
   one_scale,  // a single value; likewise
 };
@@ -63,7 +65,7 @@ struct OperandRow {
 // The arrays of one call, by the rows of their table. x has the first.
 class Operands {
  public:
-  static constexpr int kMostRows = 16;
+  static constexpr int kMostRows = 20;
 
   Operands() = default;
   explicit Operands(const Forward& arrays);
@@ -83,18 +85,21 @@ class Operands {
     return *reinterpret_cast<const Array*>(members_ + array);
   }
   const Array& x() const { return (*this)[rows_->array]; }
+  const Array& segments() const { return *segments_; }
 
   // Whether the call has a place for this array.
   bool takes(const Norm& norm, const OperandRow& row) const {
+    if (!(set_of(norm.op) & row.operators)) return false;
+    if (row.source != kNoMember && !(*this)[row.source]) return false;
     if (row.shape >= ShapeRule::scales && !is_quantized(norm)) return false;
-    if (row.stages != Stages::none && !has_any(row.stages, stages_taken_by(norm.op))) return false;
-    return (set_of(norm.op) & row.operators) && (row.source == kNoMember || (*this)[row.source]);
+    return row.stages == Stages::none || has_any(row.stages, stages_taken_by(norm.op));
   }
 
  private:
   const OperandRow* rows_ = nullptr;
   int size_ = 0;
   const char* members_ = nullptr;
+  const Array* segments_ = nullptr;
 };
 
 inline bool is_written(const Norm& norm, const OperandRow& row) {

@@ -14,6 +14,7 @@ template <class Arrays>
 void run(const Norm& norm, const Arrays& arrays, const Context& context) {
   const Stages stages = check(norm, arrays);
   Workspace workspace(backend_of(context), context);
+  if (has_any(stages, kGeneralOnly)) return run_general(norm, arrays, stages, workspace);
   if (run_in_other_family(norm, arrays, stages, workspace)) return;
   if (run_in_pieces(norm, arrays, stages, workspace)) return;
   run_whole(norm, arrays, stages, workspace);

@@ -38,11 +38,21 @@ AxisSet free_parameter_axes(const Norm& norm, const Array& x) {
   return plain_parameter_axes(norm, x) | AxisSet{norm.op != Operator::batch};
 }
 
-Shape shape_of_statistics(const Norm& norm, const Array& x) {
+Shape shape_of_statistics(const Norm& norm, const Array& x, const Array& segments) {
   Shape shape;
   visit_statistics_axes(norm, x, [&](int axis) {
     shape.push(axis == kGroups ? group_count(norm, x) : x.shape[axis]);
   });
+  if (!segments) return shape;
+  if (!has_any(stages_taken_by(norm.op), Stages::segments)) {
+    refuse("segments was given, but only group and instance norm have them");
+  }
+  if (x.ndim != 2)
+    refuse("x has shape ", Shape(x), ", but with segments must be (total, channels)");
+  if (segments.ndim != 1 || segments.shape[0] < (x.shape[0] == 0 ? 1 : 2)) {
+    refuse("segments has shape ", Shape(segments), ", but must be the S + 1 offsets of S segments");
+  }
+  shape.lengths[0] = segments.shape[0] - 1;
   return shape;
 }
 
@@ -77,6 +87,12 @@ const char* name_of(DType dtype) {
       return "int8";
     case DType::float8_e4m3fn:
       return "float8_e4m3fn";
+    case DType::boolean:
+      return "bool";
+    case DType::int32:
+      return "int32";
+    case DType::int64:
+      return "int64";
   }
   return nullptr;
 }
@@ -115,6 +131,11 @@ std::vector<int> axes_in_x(const Norm& norm, const OperandRow& row, int x_ndim, 
   std::fill_n(x.shape, x.ndim = x_ndim, 1);
   std::vector<int> axes;
   if (row.shape == ShapeRule::one_scale) return std::vector<int>(ndim, kNoAxis);
+  if (row.shape == ShapeRule::offsets) return {kOffsets};
+  if (row.shape == ShapeRule::mask) {
+    for (int axis = std::max(x_ndim - ndim, 0); axis < x_ndim; ++axis) axes.push_back(axis);
+    return axes;
+  }
   if (row.shape == ShapeRule::statistic) {
     visit_statistics_axes(norm, x, [&](int axis) { axes.push_back(axis); });
     return axes;
@@ -140,7 +161,8 @@ void describe_result(const Norm& norm, const Operands& operands, const OperandRo
     return;
   }
   const bool is_scale = row.shape == ShapeRule::scales;
-  const Shape shape = (is_scale ? shape_of_scales : shape_of_statistics)(norm, operands.x());
+  const Shape shape = is_scale ? shape_of_scales(norm, operands.x())
+                               : shape_of_statistics(norm, operands.x(), operands.segments());
   result.dtype = is_scale ? DType::float32 : DType::float64;
   std::copy_n(shape.lengths, result.ndim = shape.ndim, result.shape);
   make_dense(result, c_order(result));

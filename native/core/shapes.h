@@ -49,7 +49,7 @@ inline std::optional<DType> chosen_dtype(const Norm& norm, const OperandRow& row
 AxisSet plain_parameter_axes(const Norm& norm, const Array& x);
 AxisSet free_parameter_axes(const Norm& norm, const Array& x);
 
-Shape shape_of_statistics(const Norm& norm, const Array& x);
+Shape shape_of_statistics(const Norm& norm, const Array& x, const Array& segments);
 Shape shape_of_scales(const Norm& norm, const Array& x);
 void check_quantization(const Norm& norm, const Array& x);
 

@@ -8,19 +8,22 @@ namespace {
 constexpr Stages kUsual = kAffine | Stages::broadcast | kActivations | Stages::cast;
 constexpr Stages kWithResidual = kUsual | Stages::add | Stages::copy_dx | Stages::quantize;
 constexpr Stages kWithGate = without(kUsual, Stages::bias | kActivations) | kGates;
+constexpr Stages kAnyStatistics = without(kGeneralOnly, Stages::segments);
 
 // What each operator takes. A call's stages must all be in one row.
 constexpr struct {
   Operator op;
   Stages stages;
 } kTaken[] = {
+    {Operator::layer, kUsual | kAnyStatistics},
     {Operator::layer, kWithResidual},
+    {Operator::rms, kUsual | kAnyStatistics},
     {Operator::rms, kWithResidual},
     {Operator::rms, kWithGate},
-    {Operator::l2, Stages::clamp | Stages::cast | Stages::from_output},
-    {Operator::group, kUsual | Stages::skip},
-    {Operator::instance, kUsual | Stages::skip},
-    {Operator::batch, kUsual | Stages::skip | Stages::frozen | Stages::exchange},
+    {Operator::l2, Stages::clamp | Stages::cast | Stages::from_output | kAnyStatistics},
+    {Operator::group, kUsual | Stages::skip | kGeneralOnly},
+    {Operator::instance, kUsual | Stages::skip | kGeneralOnly},
+    {Operator::batch, kUsual | Stages::skip | Stages::frozen | Stages::exchange | kAnyStatistics},
 };
 
 // As the caller knows them.
@@ -42,6 +45,10 @@ constexpr struct {
     {Stages::cast, "dtype"},
     {Stages::from_output, "from_output"},
     {Stages::copy_dx, "dx_copy"},
+    {Stages::where, "where"},
+    {Stages::segments, "segments"},
+    {Stages::given_statistics, "stats"},
+    {Stages::moments, "count"},
 };
 
 const char* name_of_first(Stages stages) {
@@ -80,7 +87,8 @@ Stages stages_of(const Norm& norm, const Forward& arrays) {
 }
 
 Stages stages_of(const Norm& norm, const Backward& arrays) {
-  return in_either_direction(norm, arrays) | only_if(arrays.from_output, Stages::from_output);
+  return in_either_direction(norm, arrays) | only_if(arrays.from_output, Stages::from_output) |
+         only_if(arrays.frozen, Stages::given_statistics);
 }
 
 Stages stages_taken_by(Operator op) {
@@ -90,16 +98,22 @@ Stages stages_taken_by(Operator op) {
 }
 
 void check_stages(Operator op, Stages stages) {
-  Stages beyond_last = Stages::none, beyond_previous = Stages::none;
   for (const auto& row : kTaken) {
-    if (row.op != op) continue;
-    if (is_within(stages, row.stages)) return;
-    beyond_previous = beyond_last, beyond_last = without(stages, row.stages);
+    if (row.op == op && is_within(stages, row.stages)) return;
   }
   if (const Stages unknown = without(stages, stages_taken_by(op)); unknown != Stages::none) {
     refuse(name_of_first(unknown), " was given, but this operator has none");
   }
-  refuse(name_of_first(beyond_previous), " cannot go with a given ", name_of_first(beyond_last));
+  for (const auto& first : kNames) {
+    const Stages one = stages & first.stages;
+    Stages companions = Stages::none;
+    for (const auto& row : kTaken) {
+      companions = companions | only_if(row.op == op && is_within(one, row.stages), row.stages);
+    }
+    if (is_within(stages, companions)) continue;
+    refuse(name_of_first(without(stages, companions)), " cannot go with a given ", first.name);
+  }
+  refuse("this operator does not take these stages together");
 }
 
 void refuse_stages(Stages lacking, const char* kernels) {

@@ -30,8 +30,14 @@ enum class Stages : unsigned {
   parameters_per_statistic = 1 << 16,
   uncentred_groups = 1 << 17,
 
+  // These decide what the statistics are. See general_problem.h.
+  where = 1 << 18,
+  segments = 1 << 19,
+  given_statistics = 1 << 20,
+  moments = 1 << 21,  // their counts are a result, perhaps without y
+
   // The activations come last, in the order of their enumerators. See stage_of().
-  first_activation = 1 << 20,
+  first_activation = 1 << 24,
 };
 
 PYNORM_INLINE constexpr Stages operator|(Stages a, Stages b) {
@@ -66,6 +72,9 @@ constexpr Stages kGates = Stages::gate_x | Stages::gate_y;
 constexpr Stages kActivations = static_cast<Stages>(
     static_cast<unsigned>(Stages::first_activation) * ((1u << (kActivationCount - 1)) - 1));
 constexpr Stages kAffine = Stages::weight | Stages::weight_offset | Stages::bias;
+// Only the general kernels have these.
+constexpr Stages kGeneralOnly =
+    Stages::where | Stages::segments | Stages::given_statistics | Stages::moments;
 // Their slope jumps at zero, so both directions must compute the very same argument.
 constexpr Stages kKinkedActivations = stage_of(Activation::relu) | stage_of(Activation::leaky_relu);
 

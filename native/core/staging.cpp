@@ -51,11 +51,11 @@ const void* Staging::read_as(DType dtype, const Array& array, const Order& order
   return replace(array, dtype, order, true, false).data;
 }
 
-double* Staging::write_statistic(const Array& array, const Order& order) {
+double* Staging::write_statistic(const Array& array, const Order& order, bool updates) {
   if (!array) return nullptr;
   const bool usable = array.dtype == DType::float64 && is_dense(array, order);
   return static_cast<double*>(usable ? array.data
-                                     : replace(array, DType::float64, order, false, true).data);
+                                     : replace(array, DType::float64, order, updates, true).data);
 }
 
 ParameterGradient Staging::summed_into(ParameterGradient to, int64_t outer, int64_t count,

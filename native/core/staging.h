@@ -34,7 +34,8 @@ class Staging {
   const double* read_statistic(const Array& array, const Order& order) {
     return static_cast<const double*>(read_as(DType::float64, array, order));
   }
-  double* write_statistic(const Array& array, const Order& order);
+  // With `updates`, it is read too.
+  double* write_statistic(const Array& array, const Order& order, bool updates = false);
 
   // An (outer, count, inner) gradient, which finish() sums over its middle axis into `to`.
   ParameterGradient summed_into(ParameterGradient to, int64_t outer, int64_t count, int64_t inner);

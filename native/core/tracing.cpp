@@ -1,6 +1,7 @@
 #include "tracing.h"
 
 #include <algorithm>
+#include <memory>
 
 namespace pynorm {
 namespace {
@@ -18,7 +19,8 @@ void* imaginary_address(int row) { return reinterpret_cast<void*>(uintptr_t(row 
 template <class Arrays>
 std::vector<TracedArray> trace(const Norm& norm, const std::vector<TracedArray>& inputs,
                                const std::vector<int>& result_rows) {
-  Arrays arrays;
+  const auto held = std::unique_ptr<Arrays>(new Arrays);  // too large for a small stack
+  Arrays& arrays = *held;
   const Operands operands(arrays);
   for (const TracedArray& input : inputs) {
     Array& array = array_in_row(arrays, input.row);

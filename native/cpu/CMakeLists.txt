@@ -1,4 +1,4 @@
-file(GLOB drivers CONFIGURE_DEPENDS channel/*.cpp feature/*.cpp lanes/*.cpp runtime/*.cpp)
+file(GLOB drivers CONFIGURE_DEPENDS channel/*.cpp feature/*.cpp general/*.cpp lanes/*.cpp runtime/*.cpp)
 target_sources(pynorm PRIVATE ${drivers})
 
 find_package(Threads REQUIRED)
@@ -16,8 +16,8 @@ endif()
 # The kernels are compiled once per instruction set, each into a namespace of its own.
 function(pynorm_add_isa isa)
   add_library(pynorm_${isa} OBJECT
-    kernels/backward.cpp kernels/forward.cpp kernels/lanes.cpp kernels/quantize.cpp
-    kernels/table.cpp kernels/transpose.cpp)
+    kernels/backward.cpp kernels/forward.cpp kernels/general.cpp kernels/lanes.cpp
+    kernels/quantize.cpp kernels/table.cpp kernels/transpose.cpp)
   target_include_directories(pynorm_${isa} PRIVATE .. ../core ../include)
   target_compile_definitions(pynorm_${isa} PRIVATE PYNORM_ISA=${isa})
   target_compile_options(pynorm_${isa} PRIVATE ${ARGN} ${gcc_tuning})

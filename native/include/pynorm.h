@@ -15,8 +15,19 @@
 
 namespace pynorm {
 
-// The 8-bit ones are for a quantized y alone.
-enum class DType { float32, float64, float16, bfloat16, int8, float8_e4m3fn };
+// int8 and float8_e4m3fn are for a quantized y alone, boolean for `where`, and the last two for
+// `segments`.
+enum class DType {
+  float32,
+  float64,
+  float16,
+  bfloat16,
+  int8,
+  float8_e4m3fn,
+  boolean,
+  int32,
+  int64
+};
 
 // A view of memory that the caller owns, aligned to its dtype. Strides count elements and may be
 // zero or negative. A default-constructed Array stands for an argument that is not given.
@@ -129,7 +140,7 @@ struct Forward {
   Array running_mean, running_var;  // batch: updated when training, read otherwise
   Array y;
   Array mean, rstd;  // statistics for backward(), best kept as float64; rms and l2 have no mean
-  Array variance;    // batch: the biased one that was used, which rstd loses where eps is larger
+  Array variance;    // batch, or with count: what rstd was made from. For l2 it is the sum of x².
   // y and total hold nothing that a failed call must leave intact, so it may use them as scratch.
   bool outputs_are_blank = false;
 
@@ -138,6 +149,19 @@ struct Forward {
   // A quantized y is round(clip(y / scale)), over the last axis. It needs one of these two:
   Array scale;        // written: float32, x's shape with a value per block on the last axis
   Array fixed_scale;  // read: one value
+
+  // The rest cannot go with a residual, a gate or a quantized y.
+
+  // It broadcasts against x. Values where it is false do not count, and y is 0 there. With an
+  // exchange, either every rank has one or none does.
+  Array where;
+  // Group, instance: S + 1 offsets that cut x, which is (total, channels), into S samples. They run
+  // from 0 to total, and never fall. On a GPU, offsets that do not give results of NaN.
+  Array segments;
+  // Statistics to use in place of x's own; for batch, with training = false.
+  Array given_mean, given_rstd;
+  // Written: how many values each statistic has. With it, y may be left out, and x is read once.
+  Array count;
 };
 
 // dy, x and the statistics are required. A gradient that is not given is not computed.
@@ -154,13 +178,16 @@ struct Backward {
   bool accumulate_dskip = false, accumulate_dgate = false;
   // Layer, rms: this call's dx again, in any dtype, for an x and a residual that differ in theirs.
   Array dx_copy;
+
+  Array where, segments;  // the forward call's
+  bool frozen = false;    // the forward call was given its statistics, so they are constants
 };
 
 void forward(const Norm& norm, const Forward& arrays, const Context& context = {});
 void backward(const Norm& norm, const Backward& arrays, const Context& context = {});
 
 // The shape of mean and rstd for this input.
-std::vector<int64_t> statistics_shape(const Norm& norm, const Array& x);
+std::vector<int64_t> statistics_shape(const Norm& norm, const Array& x, const Array& segments = {});
 
 // The most threads that a CPU call uses. Zero restores the default, which follows OpenMP and the
 // container's CPU quota. Results do not depend on it.

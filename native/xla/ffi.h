@@ -11,7 +11,9 @@ namespace pynorm::xla::ffi {
 constexpr int kMajorVersion = 0, kMinorVersion = 1;
 
 enum ElementType : int32_t {
+  kPred = 1,
   kInt8 = 2,
+  kInt32 = 4,
   kInt64 = 5,
   kUInt32 = 8,
   kFloat16 = 10,

@@ -41,6 +41,12 @@ DType dtype_of(ffi::ElementType type) {
       return DType::int8;
     case ffi::kFloat8E4M3FN:
       return DType::float8_e4m3fn;
+    case ffi::kPred:
+      return DType::boolean;
+    case ffi::kInt32:
+      return DType::int32;
+    case ffi::kInt64:
+      return DType::int64;
     default:
       refuse("a buffer has XLA's element type ", type, ", which no operand may");
   }

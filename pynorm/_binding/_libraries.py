@@ -13,11 +13,17 @@ from pynorm._binding._results import Array
 
 # A dtype's number is the core's.
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int8", "float8_e4m3fn")
+ALL_DTYPES = (*DTYPES, "bool", "int32", "int64")  # with those of a mask and of offsets
 HOST = -1  # in place of a CUDA device's index
 
 
 def unsupported_dtype(name: str, dtype: object) -> TypeError:
     return TypeError(f"{name} has dtype {dtype}, but must be float32, float64, float16 or bfloat16")
+
+
+def not_a_selector(name: str, dtype: object, is_mask: bool) -> TypeError:
+    wanted = "boolean" if is_mask else "int32 or int64"
+    return TypeError(f"{name} has dtype {dtype}, but must be {wanted}")
 
 
 def missing(name: str) -> TypeError:
@@ -70,7 +76,9 @@ def refuse_lookalikes(name: str, value: object) -> None:
 def as_numpy(name: str, value: object) -> np.ndarray[Any, Any]:
     masked = sys.modules.get("numpy.ma")
     if masked is not None and isinstance(value, masked.MaskedArray):
-        raise TypeError(f"{name} is a masked array; fill it with .filled(), or pass its .data")
+        advice = "pass x.data with where=~np.ma.getmaskarray(x)"
+        advice = advice if name == "x" else "fill it with .filled(), or pass its .data"
+        raise TypeError(f"{name} is a masked array; {advice}")
     if value is None:
         raise missing(name)
     if not isinstance(value, (np.ndarray, list, tuple)):

@@ -87,7 +87,10 @@ cdef class _Call(_Viewer):
 
     cdef int give(self, int index, object array, str name=None) except -1:
         name = self.table.labels[index] if name is None else name
-        if self.row(index).shape == native.ShapeRule.one_scale and isinstance(array, Real):
+        cdef native.ShapeRule rule = self.row(index).shape
+        if rule == native.ShapeRule.mask or rule == native.ShapeRule.offsets:
+            return self.read_selector(name, array, self.view(index), rule == native.ShapeRule.mask)
+        if rule == native.ShapeRule.one_scale and isinstance(array, Real):
             array = self.place_scale(name, array)
         if not native.is_written(self.norm[0], self.row(index)[0]):
             array = self.read(name, array, self.view(index))

@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t
 
 from pynorm._binding cimport native
 
+from pynorm._binding._libraries import missing
 from pynorm._binding._results import Stats
 
 cnp.import_array()
@@ -29,6 +30,13 @@ VERSION = PYNORM_VERSION.decode()
 CENTRED = frozenset(
     [name for op, name in enumerate(OPERATORS) if native.is_centred(<native.Operator><int>op)]
 )
+
+
+cdef tuple _statistics(object stats):
+    cdef tuple both = _several("stats", stats, 2, "the forward call's Stats(mean, rstd)")
+    if both[1] is None:
+        raise missing("stats.rstd")
+    return both
 
 
 @cython.final
@@ -57,12 +65,33 @@ cdef class Norm:
         _connect(&self.exchange, link, ranks)
         self.norm.exchange = &self.exchange
 
-    def forward(self, x, out, bint return_stats, weight=None, bias=None, **operands):
+    def forward(
+        self, x, out, bint return_stats, weight=None, bias=None, where=None, segments=None,
+        stats=None, **operands
+    ):
         """y; or a tuple of y, any scale and total, and the statistics and variance if asked for.
 
         `operands` are the other inputs, by their names in the core's table.
         """
+        if where is not None or segments is not None:
+            operands.update(where=where, segments=segments)
+        if stats is not None:
+            operands["given_mean"], operands["given_rstd"] = _statistics(stats)
         return self.run_forward(x, out, return_stats, weight, bias, operands)
+
+    def moments(self, x, **operands):
+        """The count, the mean if there is one, and the variance of each statistic."""
+        cdef native.Forward arrays
+        cdef _Call call = _Call.of(&self.norm, FORWARD, &arrays, False)
+        try:
+            call.give_all(x, None, None, None, operands)
+            rows = [FORWARD.rows[name] for name in ("count", "mean", "variance")]
+            results = [call.result(row, None) if call.takes(row) else None for row in rows]
+            call.run()
+        except (MemoryError, RuntimeError) as error:
+            call.explain(error)
+            raise
+        return results
 
     cdef run_forward(self, x, out, bint return_stats, weight, bias, dict operands):
         cdef native.Forward arrays
@@ -86,17 +115,19 @@ cdef class Norm:
         return results
 
     def backward(
-        self, dy, x, stats, needs, out, accumulate, weight=None, bias=None, *,
-        bint from_output=False, copy_dtype=None, **operands
+        self, dy, x, stats, needs, out, accumulate, weight=None, bias=None, where=None,
+        segments=None, frozen=False, *, bint from_output=False, copy_dtype=None, **operands
     ):
         """The gradients by name. With a `copy_dtype`, a plain tuple that ends with dx in that."""
         cdef native.Backward arrays
-        arrays.from_output = from_output
+        arrays.from_output, arrays.frozen = from_output, _flag("frozen", frozen)
+        if where is not None or segments is not None:
+            operands.update(where=where, segments=segments)
         cdef _Call call = _Call.of(&self.norm, BACKWARD, &arrays, False)
         try:
             call.give_all(x, out, weight, bias, operands)
             call.give(DY, dy)
-            mean, rstd = _several("stats", stats, 2, "the forward call's Stats(mean, rstd)")
+            mean, rstd = _statistics(stats)
             if mean is not None:
                 call.give(BACKWARD.mean, mean)
             call.give(BACKWARD.rstd, rstd)

@@ -10,6 +10,9 @@ from pynorm._binding._libraries import unsupported_dtype
 cdef enum:
     HOST = -1  # in place of a CUDA device's index
 
+cdef enum Accepts:
+    FLOATS, OR_8_BIT, MASK, OFFSETS_ONLY
+
 
 cdef uint64_t _open_capsule(str name, object capsule, native.Tensor* tensor) except? 0:
     """Returns the flags. The capsule stays unconsumed, so it owns the memory while it lives."""
@@ -44,11 +47,18 @@ cdef int _device_of(str name, int device_type, int index) except -2:
 
 
 cdef bint _view_tensor(
-    str name, const native.Tensor* tensor, native.Array* view, bint or_8_bit
+    str name, const native.Tensor* tensor, native.Array* view, Accepts accepts
 ) except -1:
-    """Fills the view, or returns False for integers and booleans."""
+    """Fills the view, or returns False for integers and booleans that it does not accept."""
     cdef int code = tensor.code, bits = tensor.bits * tensor.lanes, axis
-    if or_8_bit and bits == 8 and (code == native.kInt or code == native.kFloat8E4m3fn):
+    if accepts == MASK or accepts == OFFSETS_ONLY:
+        if accepts == MASK and code == native.kBool and bits == 8:
+            view.dtype = native.DType.boolean
+        elif accepts != MASK and code == native.kInt and bits in (32, 64):
+            view.dtype = native.DType.int32 if bits == 32 else native.DType.int64
+        else:
+            return False
+    elif accepts == OR_8_BIT and bits == 8 and code in (native.kInt, native.kFloat8E4m3fn):
         view.dtype = native.DType.int8 if code == native.kInt else native.DType.float8_e4m3fn
     elif code == native.kInt or code == native.kUInt or code == native.kBool:
         return False

@@ -17,7 +17,7 @@ cdef extern from "cpu/runtime/huge_pages.h" namespace "pynorm::cpu":
 
 cdef extern from "pynorm.h" namespace "pynorm" nogil:
     enum class DType:
-        float32, float64, float16, bfloat16, int8, float8_e4m3fn
+        float32, float64, float16, bfloat16, int8, float8_e4m3fn, boolean, int32, int64
 
     enum class Operator:
         layer, rms, l2, group, instance, batch
@@ -71,7 +71,7 @@ cdef extern from "pynorm.h" namespace "pynorm" nogil:
         bool outputs_are_blank
 
     cppclass Backward:
-        bool from_output, outputs_are_blank
+        bool from_output, frozen, outputs_are_blank
 
     void forward(const Norm&, const Forward&, const Context&) except +translate
     void backward(const Norm&, const Backward&, const Context&) except +translate
@@ -90,7 +90,7 @@ cdef extern from "operands.h" namespace "pynorm":
         kMostRows "pynorm::Operands::kMostRows"
 
     enum class ShapeRule:
-        full, parameter, statistic, scales, one_scale
+        full, parameter, statistic, mask, offsets, scales, one_scale
 
     enum class Role:
         input, result, running
@@ -126,7 +126,7 @@ cdef extern from "stage_set.h" namespace "pynorm":
 
 cdef extern from "checks.h" namespace "pynorm":
     enum:
-        kGroups, kNoAxis
+        kGroups, kNoAxis, kOffsets
 
     vector[int] axes_in_x(const Norm&, const OperandRow&, int x_ndim, int ndim) except +translate
     void describe_result(const Norm&, const Operands&, const OperandRow&, Array&) except +translate

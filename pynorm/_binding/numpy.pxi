@@ -9,7 +9,7 @@ from pynorm._binding cimport native
 
 import numpy as np
 
-from pynorm._binding._libraries import DTYPES, numpy_dtype, unsupported_dtype
+from pynorm._binding._libraries import DTYPES, not_a_selector, numpy_dtype, unsupported_dtype
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -57,13 +57,28 @@ cdef bint _view_numpy(cnp.ndarray array, native.Array* view, bint or_8_bit=False
     """Fills the view and returns True if the core can use the array as it lies."""
     if not (_find_dtype(array, &view.dtype, or_8_bit) and cnp.PyArray_ISBEHAVED_RO(array)):
         return False
+    _view_layout(array, view)
+    return True
+
+
+cdef void _view_layout(cnp.ndarray array, native.Array* view) noexcept:
     cdef int axis, shift = _log_size(view.dtype)
     view.data = cnp.PyArray_DATA(array)
     view.ndim = cnp.PyArray_NDIM(array)
     for axis in range(view.ndim):
         view.shape[axis] = cnp.PyArray_DIM(array, axis)
         view.strides[axis] = cnp.PyArray_STRIDE(array, axis) >> shift
-    return True
+
+
+cdef cnp.ndarray _view_selector(str name, cnp.ndarray array, native.Array* view, bint is_mask):
+    """Views a mask or offsets, and returns them or the copy that they needed."""
+    if array.dtype.kind not in ("b" if is_mask else "iu"):
+        raise not_a_selector(name, array.dtype, is_mask)
+    if not is_mask:
+        array = np.require(array, np.int64, "A")
+    view.dtype = native.DType.boolean if is_mask else native.DType.int64
+    _view_layout(array, view)
+    return array
 
 
 cdef cnp.ndarray _usable_copy(str name, cnp.ndarray array):

@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 
 from pynorm._binding cimport native
 
-from pynorm._binding._libraries import DTYPES
+from pynorm._binding._libraries import ALL_DTYPES
 from pynorm._binding._results import OperandRow
 
 
@@ -29,7 +29,7 @@ def table(bint backward):
     """The rows of the table of operands, by name."""
     cdef _Table source = BACKWARD if backward else FORWARD
     cdef const native.OperandRow* row
-    rules = ("full", "parameter", "statistic", "scales", "one_scale")
+    rules = ("full", "parameter", "statistic", "mask", "offsets", "scales", "one_scale")
     rows = {}
     for index, name in enumerate(source.names):
         row = &source.operands.row(index)
@@ -42,15 +42,16 @@ def table(bint backward):
 def axes_in_x(Norm norm, bint backward, str name, int x_ndim, int ndim):
     """For each axis of an operand, the axis of x whose length it has, or GROUPS, or None for 1.
 
-    A parameter with more axes than its plain shape may also have a 1 on any. If the operand cannot
-    have `ndim` axes, the answer is that for its plain shape.
+    A mask, or a parameter with more axes than its plain shape, may also have a 1 on any. If the
+    operand cannot have `ndim` axes, the answer is that for its plain shape. Segments have the one
+    axis OFFSETS, and their number takes the place of axis 0 in a statistic.
     """
     cdef _Table source = BACKWARD if backward else FORWARD
     axes = native.axes_in_x(norm.norm, source.operands.row(source.rows[name]), x_ndim, ndim)
     return [None if axis == native.kNoAxis else axis for axis in axes]
 
 
-GROUPS = native.kGroups
+GROUPS, OFFSETS = native.kGroups, native.kOffsets
 
 
 def describe(Norm norm, bint backward, inputs, results, bint is_synchronized=False):
@@ -64,9 +65,9 @@ def describe(Norm norm, bint backward, inputs, results, bint is_synchronized=Fal
     cdef size_t index
     for index, (name, (dtype, shape)) in enumerate(inputs.items()):
         arrays[index].row, arrays[index].shape = source.rows[name], shape
-        arrays[index].dtype = <native.DType><int>DTYPES.index(dtype)
+        arrays[index].dtype = <native.DType><int>ALL_DTYPES.index(dtype)
     arrays = trace(options, backward, arrays, [source.rows[name] for name in results])
     return {
-        name: (DTYPES[<int>arrays[index].dtype], tuple(arrays[index].shape))
+        name: (ALL_DTYPES[<int>arrays[index].dtype], tuple(arrays[index].shape))
         for index, name in enumerate(results)
     }

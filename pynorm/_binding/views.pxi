@@ -7,7 +7,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 from pynorm._binding cimport native
 
 from pynorm._binding._libraries import (
-    FOREIGN, as_numpy, read_only, refuse_lookalikes, unsupported_dtype
+    FOREIGN, as_numpy, not_a_selector, read_only, refuse_lookalikes, unsupported_dtype
 )
 
 
@@ -24,7 +24,7 @@ cdef class _Viewer(_Site):
             library = _library_of(array)
             if library is None:
                 array = as_numpy(name, array)
-            elif self.view_foreign(name, library, array, view, False):
+            elif self.view_foreign(name, library, array, view, False, FLOATS):
                 if self.is_unaligned(view):
                     self.keep(_copy_for(_numpy_over(view), view))
                 return array
@@ -41,6 +41,20 @@ cdef class _Viewer(_Site):
             self.keep(array)
             _view_numpy(array, view)
         return array
+
+    cdef int read_selector(self, str name, object array, native.Array* view, bint is_mask) except -1:
+        """A mask, or offsets."""
+        library = _library_of(array)
+        if library is None:
+            array = as_numpy(name, array)
+            self.expect_device(name, HOST)
+            self.keep(_view_selector(name, array, view, is_mask))
+        elif not self.view_foreign(
+            name, library, array, view, False, MASK if is_mask else OFFSETS_ONLY
+        ):
+            raise not_a_selector(name, getattr(array, "dtype", "unknown"), is_mask)
+        elif self.is_unaligned(view):
+            self.keep(_copy_for(_numpy_over(view), view))
 
     cdef tuple write(self, str name, object array, native.Array* view):
         """Returns None; or the array's memory and the copy that the core must write instead."""
@@ -62,7 +76,9 @@ cdef class _Viewer(_Site):
             raise TypeError(
                 f"{name} is written in place, so it must be an array, got {type(array).__name__}"
             )
-        if not self.view_foreign(name, library, array, view, True):
+        if not self.view_foreign(
+            name, library, array, view, True, OR_8_BIT if self.quantizes else FLOATS
+        ):
             raise unsupported_dtype(name, "integer or boolean")
         if not self.serves_autograd:
             self.changed = [array] if self.changed is None else [*self.changed, array]
@@ -100,7 +116,7 @@ cdef class _Viewer(_Site):
     cdef int view_new(self, object array, native.Array* view) except -1:
         cdef native.Tensor tensor
         self.describe("out", self.library, array, &tensor)
-        _view_tensor("out", &tensor, view, True)
+        _view_tensor("out", &tensor, view, OR_8_BIT)
         if self.device == HOST:
             native.ask_for_huge_pages(
                 view.data, native.element_count(view[0]) * native.size_of(view.dtype)
@@ -111,9 +127,10 @@ cdef class _Viewer(_Site):
         return self.device == HOST and <uintptr_t>view.data & (native.size_of(view.dtype) - 1)
 
     cdef bint view_foreign(
-        self, str name, object library, object array, native.Array* view, bint writing
+        self, str name, object library, object array, native.Array* view, bint writing,
+        Accepts accepts
     ) except -1:
-        """False for integers and booleans."""
+        """False as `_view_tensor` is."""
         cdef native.Tensor tensor
         cdef bint is_tensor = library is self.library and self.takes_tensors
         if not is_tensor and library.is_pytorch:
@@ -131,7 +148,7 @@ cdef class _Viewer(_Site):
         self.expect_device(name, _device_of(name, tensor.device_type, tensor.device_id))
         if self.device != HOST and (library is not self.library or library is FOREIGN):
             self.guests = {library} if self.guests is None else self.guests | {library}
-        if not _view_tensor(name, &tensor, view, writing and self.quantizes):
+        if not _view_tensor(name, &tensor, view, accepts):
             return False
         if is_tensor and _lacks_memory(array, view):
             raise ValueError(f"{name} has elements but no memory; has its storage been freed?")

@@ -27,6 +27,9 @@ def group_norm(
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Array | None = None,
+    where: Array | None = None,
+    segments: Array | None = None,
+    stats: Stats | None = None,
     dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
@@ -39,6 +42,9 @@ def group_norm(
     given. `skip` has x's shape, and `activation` is as in `layer_norm`.
     Returns y, in x's dtype or `dtype`, and in `out` if given; with `return_stats`, y and the Stats
     for `group_norm_backward`.
+
+    `where` and `stats` are as in `layer_norm`. With `segments`, x is (total, channels), and those
+    S + 1 offsets cut it along axis 0 into S samples of any lengths.
 
     >>> pynorm.group_norm([[1.0, 3.0, 9.0, 5.0]], 2, eps=0, activation="relu")
     array([[0., 1., 1., 0.]])
@@ -53,7 +59,7 @@ def group_norm(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    return norm.forward(x, out, return_stats, weight, bias, skip=skip)
+    return norm.forward(x, out, return_stats, weight, bias, where, segments, stats, skip=skip)
 
 
 def group_norm_backward(
@@ -70,6 +76,9 @@ def group_norm_backward(
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Array | None = None,
+    where: Array | None = None,
+    segments: Array | None = None,
+    frozen: bool = False,
     dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
@@ -96,7 +105,9 @@ def group_norm_backward(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, skip=skip)
+    return norm.backward(
+        dy, x, stats, needs, out, accumulate, weight, bias, where, segments, frozen, skip=skip
+    )
 
 
 def instance_norm(
@@ -110,6 +121,9 @@ def instance_norm(
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Array | None = None,
+    where: Array | None = None,
+    segments: Array | None = None,
+    stats: Stats | None = None,
     dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
@@ -129,7 +143,7 @@ def instance_norm(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    return norm.forward(x, out, return_stats, weight, bias, skip=skip)
+    return norm.forward(x, out, return_stats, weight, bias, where, segments, stats, skip=skip)
 
 
 def instance_norm_backward(
@@ -145,6 +159,9 @@ def instance_norm_backward(
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Array | None = None,
+    where: Array | None = None,
+    segments: Array | None = None,
+    frozen: bool = False,
     dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
@@ -166,7 +183,9 @@ def instance_norm_backward(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, skip=skip)
+    return norm.backward(
+        dy, x, stats, needs, out, accumulate, weight, bias, where, segments, frozen, skip=skip
+    )
 
 
 def batch_norm(
@@ -184,6 +203,8 @@ def batch_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     skip: Array | None = None,
+    where: Array | None = None,
+    stats: Stats | None = None,
     dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
@@ -193,7 +214,8 @@ def batch_norm(
     Training takes the statistics over all samples and positions, and updates the running ones in
     place where given: running = (1 - momentum) * running + momentum * batch, with the unbiased
     variance unless `unbiased=False`. With `training=False` the running statistics are used.
-    Parameters are the same for all samples. Otherwise as `group_norm`.
+    `stats` may take their place. Parameters are the same for all samples, and there are no
+    segments. Otherwise as `group_norm`.
 
     >>> mean = np.zeros(1)
     >>> pynorm.batch_norm([[1.0], [3.0]], training=True, running_mean=mean, eps=0).T, mean
@@ -216,6 +238,8 @@ def batch_norm(
         return_stats,
         weight,
         bias,
+        where,
+        stats=stats,
         running_mean=running_mean,
         running_var=running_var,
         skip=skip,
@@ -235,6 +259,8 @@ def batch_norm_backward(
     activation: Activation = None,
     negative_slope: float = 0.01,
     skip: Array | None = None,
+    where: Array | None = None,
+    frozen: bool = False,
     dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
@@ -258,4 +284,6 @@ def batch_norm_backward(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, skip=skip)
+    return norm.backward(
+        dy, x, stats, needs, out, accumulate, weight, bias, where, None, frozen, skip=skip
+    )

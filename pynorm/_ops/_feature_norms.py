@@ -29,6 +29,8 @@ def layer_norm(
     weight_offset: float = 0.0,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    where: Array | None = None,
+    stats: Stats | None = None,
     dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
@@ -40,6 +42,9 @@ def layer_norm(
     added to a weight that is given. `activation` is None, "relu", "leaky_relu" with its
     `negative_slope`, "silu", "gelu" or "gelu_tanh". Returns y, in x's dtype or `dtype`, and in
     `out` if given; with `return_stats`, y and the Stats for `layer_norm_backward`.
+
+    `where` is a boolean array that broadcasts against x. Values where it is false do not count,
+    and y is 0 there. `stats`, such as those of `moments`, are used in place of x's own.
 
     >>> pynorm.layer_norm([[1.0, 3.0]], eps=0)
     array([[-1.,  1.]])
@@ -53,7 +58,7 @@ def layer_norm(
         activation=activation,
         negative_slope=negative_slope,
     )
-    return norm.forward(x, out, return_stats, weight, bias)
+    return norm.forward(x, out, return_stats, weight, bias, where, None, stats)
 
 
 def layer_norm_backward(
@@ -68,6 +73,8 @@ def layer_norm_backward(
     weight_offset: float = 0.0,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    where: Array | None = None,
+    frozen: bool = False,
     dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
@@ -78,7 +85,8 @@ def layer_norm_backward(
     With x̂ = (x - mean) * rstd and g = dy * weight: dx = rstd * (g - mean(g) - x̂ * mean(g * x̂)),
     dweight = Σ dy * x̂ and dbias = Σ dy, once dy is multiplied by any activation's slope. In every
     backward call, a False in `needs` skips that gradient, `out` is (dx, dweight, dbias) with any of
-    them None, and `accumulate` (one bool or three) adds into `out`.
+    them None, and `accumulate` (one bool or three) adds into `out`. Pass `frozen=True` if the
+    forward call was given its `stats`, which are then constants.
 
     >>> x, weight = [[1.0, 3.0]], [1.0, 1.0]
     >>> y, stats = pynorm.layer_norm(x, weight, eps=0, return_stats=True)
@@ -94,7 +102,7 @@ def layer_norm_backward(
         activation=activation,
         negative_slope=negative_slope,
     )
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, where, None, frozen)
 
 
 def rms_norm(
@@ -107,6 +115,8 @@ def rms_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     bias: Array | None = None,
+    where: Array | None = None,
+    stats: Stats | None = None,
     dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
@@ -128,7 +138,7 @@ def rms_norm(
         activation=activation,
         negative_slope=negative_slope,
     )
-    return norm.forward(x, out, return_stats, weight, bias)
+    return norm.forward(x, out, return_stats, weight, bias, where, None, stats)
 
 
 def rms_norm_backward(
@@ -143,6 +153,8 @@ def rms_norm_backward(
     activation: Activation = None,
     negative_slope: float = 0.01,
     bias: Array | None = None,
+    where: Array | None = None,
+    frozen: bool = False,
     dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
@@ -166,7 +178,7 @@ def rms_norm_backward(
         activation=activation,
         negative_slope=negative_slope,
     )
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias)
+    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, where, None, frozen)
 
 
 def l2_normalize(
@@ -175,6 +187,8 @@ def l2_normalize(
     axis: Axis = -1,
     eps: float = 1e-10,
     eps_mode: EpsMode = "add",
+    where: Array | None = None,
+    stats: Stats | None = None,
     dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
@@ -188,7 +202,7 @@ def l2_normalize(
     array([0.6, 0.8])
     """
     norm = _core.norm("l2", eps, axis=axis, eps_mode=eps_mode, dtype=dtype)
-    return norm.forward(x, out, return_stats)
+    return norm.forward(x, out, return_stats, where=where, stats=stats)
 
 
 def l2_normalize_backward(
@@ -200,6 +214,8 @@ def l2_normalize_backward(
     eps: float = 1e-10,
     eps_mode: EpsMode = "add",
     from_output: bool = False,
+    where: Array | None = None,
+    frozen: bool = False,
     dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
@@ -215,7 +231,9 @@ def l2_normalize_backward(
     array([ 0.64, -0.48])
     """
     norm = _core.norm("l2", eps, axis=axis, eps_mode=eps_mode, dtype=dtype)
-    return norm.backward(dy, x, stats, needs, out, accumulate, from_output=from_output)
+    return norm.backward(
+        dy, x, stats, needs, out, accumulate, where=where, frozen=frozen, from_output=from_output
+    )
 
 
 def add_layer_norm(

@@ -42,24 +42,30 @@ class _Activated(TypedDict, total=False):
     activation: Activation
     negative_slope: float
 
-class _Layer(_Feature, _Activated, total=False):
+class _Controlled(TypedDict, total=False):
+    where: Array
+    stats: Stats | None
+
+class _Affine(_Feature, _Activated, total=False):
     weight_offset: float
+
+class _Layer(_Affine, _Controlled): ...
 
 class _Rms(_Layer, total=False):
     bias: Array
 
-class _AddLayer(_Layer, total=False):
+class _AddLayer(_Affine, total=False):
     total_dtype: DType
 
-class _AddRms(_Rms, total=False):
-    total_dtype: DType
+class _AddRms(_AddLayer, total=False):
+    bias: Array
 
 class _Gated(_Feature, total=False):
     weight_offset: float
     activation: GateActivation
     gate_first: bool
 
-class _L2(_Feature, total=False):
+class _L2(_Feature, _Controlled, total=False):
     eps_mode: EpsMode
 
 class _Quantized(_Activated, total=False):
@@ -73,13 +79,14 @@ class _Quantized(_Activated, total=False):
 class _QuantizedRms(_Quantized, total=False):
     bias: Array
 
-class _Channel(_Activated, total=False):
+class _Channel(_Activated, _Controlled, total=False):
     channel_axis: int
     eps: float
     skip: Array
     dtype: DType
 
 class _Group(_Channel, total=False):
+    segments: Array
     weight_offset: float
 
 class _Batch(_Channel, total=False):

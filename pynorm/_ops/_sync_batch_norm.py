@@ -33,6 +33,8 @@ def sync_batch_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     skip: Array | None = None,
+    where: Array | None = None,
+    stats: Stats | None = None,
     dtype: DType = None,
     out: Array | None = None,
     return_stats: bool = False,
@@ -42,7 +44,8 @@ def sync_batch_norm(
     y = activation((x - mean) * rstd * weight + bias + skip), with the same bits as statistics on
     every rank. Ranks may hold any number of samples, or none. In training, each must make the call
     with the same `key`, which names the layer; otherwise it raises `CommunicatorError` and leaves
-    the running statistics as they were. With `training=False` nothing is communicated.
+    the running statistics as they were. With `training=False` nothing is communicated. Either
+    every rank passes a `where` or none does.
 
     >>> from concurrent.futures import ThreadPoolExecutor
     >>> def forward(comm, x):
@@ -62,13 +65,15 @@ def sync_batch_norm(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    norm.synchronize(Link(comm, key, backward=False), comm.size)
+    norm.synchronize(Link(comm, key, backward=False, is_masked=where is not None), comm.size)
     return norm.forward(
         x,
         out,
         return_stats,
         weight,
         bias,
+        where,
+        stats=stats,
         running_mean=running_mean,
         running_var=running_var,
         skip=skip,
@@ -90,6 +95,8 @@ def sync_batch_norm_backward(
     activation: Activation = None,
     negative_slope: float = 0.01,
     skip: Array | None = None,
+    where: Array | None = None,
+    frozen: bool = False,
     dtype: DType = None,
     needs: Needs = ALL,
     out: Outputs = None,
@@ -115,5 +122,7 @@ def sync_batch_norm_backward(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    norm.synchronize(Link(comm, key, backward=True), comm.size)
-    return norm.backward(dy, x, stats, needs, out, accumulate, weight, bias, skip=skip)
+    norm.synchronize(Link(comm, key, backward=True, is_masked=where is not None), comm.size)
+    return norm.backward(
+        dy, x, stats, needs, out, accumulate, weight, bias, where, None, frozen, skip=skip
+    )

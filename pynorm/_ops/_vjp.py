@@ -8,13 +8,14 @@ from typing import Any
 from pynorm import _core
 from pynorm._binding._results import Array
 
-_FORWARD_ONLY = {"x", "residual", "out", "return_stats", "scale", "block"}
+_FORWARD_ONLY = {"x", "residual", "out", "return_stats", "scale", "block", "stats"}
 _FORWARD_ONLY |= {"running_mean", "running_var", "momentum", "unbiased"}
 
 
 def backward_arguments(forward_arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a forward call's arguments that its backward call takes after `stats`."""
-    return {name: value for name, value in forward_arguments.items() if name not in _FORWARD_ONLY}
+    kept = {name: value for name, value in forward_arguments.items() if name not in _FORWARD_ONLY}
+    return kept if forward_arguments.get("stats") is None else kept | {"frozen": True}
 
 
 def vjp(

@@ -87,6 +87,8 @@ def run(
         else value
         for name, value in arguments.items()
     }
+    if arguments.get("stats") is not None:
+        placed["stats"] = [None if each is None else upload(each) for each in arguments["stats"]]
     function, results = getattr(pynorm, operator), {}
     if operator.startswith("quantized_"):
         y, scale, *total, stats = function(**placed, return_stats=True)
@@ -120,7 +122,9 @@ def _exact(
     # An update can cancel, as a gradient can.
     divisors = {name: largest(old) for name, old in running.items()} | {"mean": largest(formula.x)}
     divisors["running_mean"] = max(divisors.get("running_mean", 0), divisors["mean"])
-    rule = {name: arguments[name] for name in ("momentum", "unbiased") if name in arguments}
+    rule = {
+        name: arguments[name] for name in ("momentum", "unbiased", "stats") if name in arguments
+    }
     stats = formula.statistics(**running, **rule)
     values = {"y": formula.forward(stats), **running, **stats._asdict()}
     if not operator.startswith("quantized_"):
@@ -163,6 +167,31 @@ def judge(
         name: Finding(error(result, exact[name], divisors.get(name, 0)), bound(name))
         for name, result in results.items()
         if name not in found
+    }
+
+
+def judge_moments(
+    operator: str,
+    arguments: Mapping[str, Any],
+    upload: Callable[[Array], Array] = _unchanged,
+    download: Callable[[Array], Array] = _unchanged,
+) -> dict[str, Finding]:
+    """Runs `moments` with an operator's arguments, and judges each of its arrays."""
+    function, given = getattr(pynorm, operator), dict(arguments)
+    x = given.pop("x")
+    placed = {name: upload(v) if isinstance(v, np.ndarray) else v for name, v in given.items()}
+    found = pynorm.moments(function, upload(x), **placed)
+    exact = pynorm.reference.moments(function, x, **given)
+    bound = _LIMITS["float64" if x.dtype.name == "float64" else "float32"].value_bound
+    spread = largest(exact.var) ** 0.5
+    if x.dtype.name == "float64" and spread:
+        bound *= max(1, largest(exact.mean) / spread)
+    return {
+        f"moments.{name}": Finding(
+            error(download(getattr(found, name)), getattr(exact, name), divisor), bound
+        )
+        for name, divisor in (("count", 0), ("mean", spread), ("var", 0))
+        if getattr(exact, name) is not None
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+import pynorm
 from pynorm._binding import _libraries
 from pynorm._binding._results import Activation, Array
 from pynorm._verify import _accuracy
@@ -19,7 +20,7 @@ _ACROSS: _Shapes = {"weight": (12,), "bias": (12,)}
 _GATED: _Shapes = {"gate": _SHAPE, "weight": (41,)}
 _RUNNING: _Shapes = {"running_mean": (12,), "running_var": (12,)}
 
-# Operator, the shapes of its arrays after x, and its options.
+# Operator, the shapes of its arrays after x, and its options. `_controls` makes arrays of some.
 _CALLS: list[tuple[str, _Shapes, dict[str, Any]]] = [
     ("layer_norm", _ALONG, {}),
     ("layer_norm", _ACROSS, {"axis": 1}),
@@ -43,6 +44,12 @@ _CALLS: list[tuple[str, _Shapes, dict[str, Any]]] = [
     ("layer_norm", {"weight": (12, 1, 41), "bias": (37, 1)}, {"activation": "leaky_relu"}),
     ("layer_norm", {"weight": (12, 37, 1), "bias": (37, 1)}, {"activation": "gelu"}),
     ("group_norm", {"weight": (3, 12, 1, 1), "bias": (3, 12, 1, 1)}, {"num_groups": 4}),
+    ("layer_norm", _ALONG, {"where": (37, 41)}),
+    ("l2_normalize", {}, {"where": _SHAPE, "axis": 1}),
+    ("group_norm", {"skip": _SHAPE, **_ACROSS}, {"where": (3, 1, 37, 1), "num_groups": 4}),
+    ("batch_norm", _ACROSS | _RUNNING, {"where": (3, 1, 1, 41), "training": True}),
+    ("group_norm", _ACROSS, {"segments": 5, "num_groups": 4, "activation": "silu"}),
+    ("instance_norm", _ACROSS, {"stats": "moments"}),
     *(
         ("batch_norm", {"skip": _SHAPE, **_ACROSS}, {"training": True, "activation": activation})
         for activation in get_args(get_args(Activation)[0])
@@ -72,6 +79,20 @@ def _gpu_transfers() -> tuple[_Transfer, _Transfer]:
     raise RuntimeError("checking a GPU needs its arrays: install CuPy, or PyTorch with CUDA")
 
 
+def _controls(operator: str, arguments: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    """A mask from its shape, offsets from their number, or statistics from x."""
+    x = arguments["x"]
+    if "where" in arguments:
+        return {"where": rng.random(arguments["where"]) < 0.7}
+    if "segments" in arguments:
+        x = np.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
+        cuts = np.sort(rng.integers(len(x), size=arguments["segments"] - 1))
+        return {"x": x, "segments": np.array([0, *cuts, len(x)])}
+    if "stats" in arguments:
+        return {"stats": pynorm.moments(getattr(pynorm, operator), x[..., ::2]).stats}
+    return {}
+
+
 def findings(device: str) -> Iterator[tuple[str, dict[str, _accuracy.Finding]]]:
     """For each operator and dtype, the worst finding per result over layouts and means."""
     transfers = _gpu_transfers() if device == "cuda" else ()
@@ -91,8 +112,16 @@ def findings(device: str) -> Iterator[tuple[str, dict[str, _accuracy.Finding]]]:
                 arguments |= {
                     name: rng.uniform(0.5, 2, s).astype(dtype) for name, s in shapes.items()
                 }
-                call = (operator, arguments, rng.normal(size=_SHAPE).astype(dtype), None)
+                arguments |= _controls(operator, arguments, rng)
+                call = (
+                    operator,
+                    arguments,
+                    rng.normal(size=arguments["x"].shape).astype(dtype),
+                    None,
+                )
                 found = _accuracy.judge(*call, _accuracy.run(*call, *transfers))
+                if "stats" in options:
+                    found |= _accuracy.judge_moments(operator, {"x": arguments["x"]}, *transfers)
                 for name, finding in found.items():
                     worst[name] = max(worst.get(name, finding), finding, key=_share_of_bound)
             described = ", ".join(f"{name}={value}" for name, value in options.items())

@@ -1,5 +1,6 @@
 """The one formula behind every operator, in plain NumPy and higher precision."""
 
+import itertools
 import math
 from typing import Any
 
@@ -38,6 +39,9 @@ class Formula:
         skip: Array | None = None,
         gate: Array | None = None,
         gate_first: bool = False,
+        where: Array | None = None,
+        segments: Array | None = None,
+        frozen: bool = False,
         dtype: DType = None,
         total_dtype: DType = None,
     ) -> None:
@@ -47,7 +51,8 @@ class Formula:
         is_narrow = x.dtype.itemsize < 8 and x.dtype.kind not in "biu"
         self.precision: Any = np.float64 if is_narrow else np.longdouble
         self.operator, self.eps, self.eps_mode = operator, self.precision(eps), eps_mode
-        self.activation, self.training, self.gate_first = activation, training, gate_first
+        self.activation, self.gate_first = activation, gate_first
+        self.frozen = frozen or not training
         self.centred = operator not in ("rms_norm", "l2_normalize")
         self.per_channel = operator in ("group_norm", "instance_norm", "batch_norm")
         self.channel_axis, self.shape = channel_axis, x.shape
@@ -59,17 +64,18 @@ class Formula:
             self.axes: tuple[int, ...] = (0, 2, 3) if operator == "batch_norm" else (2, 3)
         else:
             self.axes = tuple(sorted(int(a) % x.ndim for a in np.atleast_1d(axis)))
-        self.skip = None if skip is None else self._arranged(skip)
+        self.offsets = None if segments is None else np.asarray(segments)
+        self.where = None if where is None else self._arranged(np.broadcast_to(where, x.shape)) != 0
+        self.skip = None if skip is None else self._kept(self._arranged(skip))
         self.gate = None if gate is None else self._arranged(gate)
         self.function, self.slope = activation_and_slope(activation, negative_slope)
         self.keeps_sign = activation == "leaky_relu" and negative_slope >= 0
-        self.x = self.ungated = self._arranged(x)
+        self.x = self.ungated = self._kept(self._arranged(x))
         if gate_first:
             self.x = self.x * self.function(self.gate)
-        self.comm = comm if training else None
-        count = math.prod(self.x.shape[a] for a in self.axes)
-        self.count = int(self._over_ranks(np.array([count]))[0])
-        self.divisor = 1 if operator == "l2_normalize" else max(self.count, 1)
+        self.comm = None if self.frozen else comm
+        self.count = self._sum(np.broadcast_to(np.float64(1), self.x.shape))
+        self.divisor = 1 if operator == "l2_normalize" else np.maximum(self.count, 1)
         self.given: dict[str, Any] = {"weight": weight, "bias": bias}
         self.weight = 1 if weight is None else self._parameter(weight) + weight_offset
         self.bias = 0 if bias is None else self._parameter(bias)
@@ -78,8 +84,8 @@ class Formula:
         """The mean (or zero) and the sum of squared deviations from it."""
         mean = self._sum(self.x) / self.divisor if self.centred else 0
         if self.centred:  # a second pass recovers what rounding the first sum lost
-            mean = mean + np.nan_to_num(self._sum(self.x - mean) / self.divisor)
-        return mean, self._sum(np.square(self.x - mean))
+            mean = mean + np.nan_to_num(self._sum(self.x - self._spread(mean)) / self.divisor)
+        return mean, self._sum(np.square(self.x - self._spread(mean) if self.centred else self.x))
 
     def statistics(
         self,
@@ -87,16 +93,21 @@ class Formula:
         running_var: Array | None = None,
         momentum: float = 0.1,
         unbiased: bool = True,
+        stats: Stats | None = None,
     ) -> Stats:
         """The statistics of a forward call, which updates the running ones."""
-        if not self.training:
+        if stats is not None:
+            return Stats(self.widened(stats[0]) if self.centred else None, self.widened(stats[1]))
+        if self.frozen:
             variance = self.widened(running_var)
             return Stats(self.widened(running_mean), 1 / np.sqrt(variance + self.eps))
         mean, m2 = self.moments()
         for running, batch in (running_mean, mean), (running_var, m2 / (self.count - unbiased)):
-            if running is not None and self.count > 0:
+            if running is not None:
                 old = self.widened(running)
-                running[...] = (1 - momentum) * old + momentum * batch.ravel()
+                has_enough = self.count.ravel() > (unbiased and running_var is not None)
+                new = (1 - momentum) * old + momentum * batch.ravel()
+                running[...] = np.where(has_enough, new, old)
         if self.eps_mode == "max":
             rstd = 1 / np.maximum(np.sqrt(m2), self.eps)
         else:
@@ -106,7 +117,7 @@ class Formula:
     def forward(self, stats: Stats) -> Array:
         z = self._affine(self._standardized(stats))
         if self.gate is None:
-            return self._restored(self.function(z))
+            return self._restored(self._kept(self.function(z)))
         return z if self.gate_first else z * self.function(self.gate)
 
     def backward(
@@ -118,7 +129,7 @@ class Formula:
         """
         rstd = self._statistic(stats[1])
         standard = self.x if from_output else self._standardized(stats)
-        dz = dy = self._arranged(dy)
+        dz = dy = self._kept(self._arranged(dy))
         z = self._affine(standard)
         if self.activation == "relu":
             dz = np.where(self.slope(z if y is None else self._arranged(y)), dy, 0)
@@ -126,7 +137,8 @@ class Formula:
             dz = dy * self.slope(self._arranged(y) if self.keeps_sign and y is not None else z)
         elif not self.gate_first:
             dz = dy * self.function(self.gate)
-        dx = self._through_statistics(dz * self.weight, standard, rstd)
+        dz = self._kept(dz)
+        dx = self._kept(self._through_statistics(dz * self.weight, standard, stats[1]))
         dx_term = (dy if self.gate is None else dz) * self.weight * rstd
         gradients, sizes = {}, {}
         for name, terms in ("weight", dz * standard), ("bias", dz):
@@ -150,10 +162,11 @@ class Formula:
 
     def _through_statistics(self, g: Array, standard: Array, rstd: Array) -> Array:
         """From the gradient of the standardized values to that of the values."""
-        if not self.training:
+        rstd = self._statistic(rstd)
+        if self.frozen:
             return g * rstd
-        m1 = self._sum(g) / self.divisor if self.centred else 0
-        m2 = self._sum(g * standard) / self.divisor
+        m1 = self._spread(self._sum(g) / self.divisor) if self.centred else 0
+        m2 = self._spread(self._sum(g * standard) / self.divisor)
         if self.eps_mode == "max":
             m2 = np.where(rstd >= 1 / self.eps, 0, m2)
         return (g - m1 - standard * m2) * rstd
@@ -162,7 +175,21 @@ class Formula:
         return np.asarray(array).astype(self.precision)
 
     def _sum(self, values: Array) -> Array:
-        return self._over_ranks(values.sum(self.axes, keepdims=True))
+        """Of each statistic's values that count."""
+        sums = self._kept(values).sum(self.axes, keepdims=True)
+        if self.offsets is None:
+            return self._over_ranks(sums)
+        segments = [sums[begin:end].sum(0) for begin, end in itertools.pairwise(self.offsets)]
+        return np.array(segments, sums.dtype).reshape(len(segments), *sums.shape[1:])
+
+    def _spread(self, per_statistic: Array) -> Array:
+        """So that it broadcasts against x."""
+        if self.offsets is None:
+            return per_statistic
+        return np.repeat(per_statistic, np.diff(self.offsets.astype(np.int64)), 0)
+
+    def _kept(self, values: Array) -> Array:
+        return values if self.where is None else np.where(self.where, values, 0)
 
     def _over_ranks(self, share: Array) -> Array:
         if self.comm is None:
@@ -182,11 +209,11 @@ class Formula:
         return np.moveaxis(array.reshape(self.moved), 1, self.channel_axis)
 
     def _statistic(self, values: Array) -> Array:
-        return np.expand_dims(self.widened(values), self.axes)
+        return self._spread(np.expand_dims(self.widened(values), self.axes))
 
     def _standardized(self, stats: Stats) -> Array:
         mean = self._statistic(stats[0]) if self.centred else 0
-        return (self.x - mean) * self._statistic(stats[1])
+        return self._kept((self.x - mean) * self._statistic(stats[1]))
 
     def _parameter(self, values: Array) -> Array:
         values = self.widened(values)

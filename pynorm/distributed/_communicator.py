@@ -101,7 +101,9 @@ class Communicator(abc.ABC):
 class Link:
     """What the core calls, once, in one direction of one layer."""
 
-    def __init__(self, comm: Communicator, key: str, backward: bool) -> None:
+    def __init__(
+        self, comm: Communicator, key: str, backward: bool, is_masked: bool = False
+    ) -> None:
         if not isinstance(comm, Communicator):
             raise TypeError(
                 "comm must be a communicator of pynorm.distributed, such as "
@@ -109,7 +111,7 @@ class Link:
             )
         if not isinstance(key, str):
             raise TypeError(f"key must be a str that names the layer, got {key!r}")
-        self.comm, self.key, self.backward = comm, key, backward
+        self.comm, self.key, self.backward, self.is_masked = comm, key, backward, is_masked
 
     def on_host(self, mine: Values) -> Values:
         self.comm._expect_open()
@@ -121,4 +123,6 @@ class Link:
         self.comm._exchange_on_device(self._layer(message.values), message)
 
     def _layer(self, values: int) -> Layer:
+        if self.is_masked:  # a count and two more for each channel
+            return Layer(f"{self.key} (with where)", values // 3, self.backward)
         return Layer(self.key, values // 2, self.backward)  # a count, then two for each channel

@@ -17,7 +17,9 @@ def keys_of(name):
     if name not in CLASSES:
         return set()
     inherited = (keys_of(base.id) for base in CLASSES[name].bases)
-    return {field.target.id for field in CLASSES[name].body}.union(*inherited)
+    return {field.target.id for field in CLASSES[name].body if hasattr(field, "target")}.union(
+        *inherited
+    )
 
 
 @pytest.mark.parametrize("name", FORWARD)

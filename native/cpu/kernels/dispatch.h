@@ -56,6 +56,7 @@ constexpr OperationKernels kernels_of() {
 
 extern const OperationKernels add, moments, normalize, gradient_sums, parameter_sums,
     input_gradient;
+extern const GeneralKernels general;
 
 void run_in_lanes(LaneTile tile);
 void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t rows,

@@ -89,6 +89,7 @@ void empty_into(float* recent, double* totals, int64_t count) {
 
 extern constexpr Kernels table{
     {&add, &moments, &normalize, &gradient_sums, &parameter_sums, &input_gradient},
+    &general,
     run_in_lanes,
     transpose,
     convert,

@@ -18,6 +18,8 @@ class CpuBackend final : public Backend {
   void run(const FeatureBackward& problem, Workspace& w) const override { solve(problem, w); }
   void run(const ChannelForward& problem, Workspace& w) const override { solve(problem, w); }
   void run(const ChannelBackward& problem, Workspace& w) const override { solve(problem, w); }
+  void run(const GeneralForward& problem, Workspace& w) const override { cpu::solve(problem, w); }
+  void run(const GeneralBackward& problem, Workspace& w) const override { cpu::solve(problem, w); }
 
   void copy(const Array& from, const Array& to, const Context&) const override {
     cpu::copy(from, to);

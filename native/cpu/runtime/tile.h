@@ -204,8 +204,11 @@ struct OperationKernels {
   Kernel fused, wide;
 };
 
+struct GeneralKernels;
+
 struct Kernels {
   const OperationKernels* operations[kOperationCount];
+  const GeneralKernels* general;
   void (*run_in_lanes)(LaneTile tile);  // backward if it has a dy
   // to[column][row] = from[row][column], for elements of 2, 4 or 8 bytes. Strides are in bytes.
   void (*transpose)(const char* from, int64_t from_stride, char* to, int64_t to_stride,

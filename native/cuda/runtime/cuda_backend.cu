@@ -18,6 +18,12 @@ class CudaBackend final : public Backend {
   void run(const ChannelBackward& problem, Workspace& workspace) const override {
     cuda::run(problem, Queue(workspace.context), workspace);
   }
+  void run(const GeneralForward& problem, Workspace& workspace) const override {
+    cuda::run(problem, Queue(workspace.context), workspace);
+  }
+  void run(const GeneralBackward& problem, Workspace& workspace) const override {
+    cuda::run(problem, Queue(workspace.context), workspace);
+  }
 
   void copy(const Array& from, const Array& to, const Context& context) const override {
     cuda::copy(from, to, Queue(context));

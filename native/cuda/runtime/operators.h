@@ -12,6 +12,8 @@ void run_fused_rows(const FeatureBackward&, const Queue&, Workspace&);
 void run_columns(const FeatureBackward&, const Queue&, Workspace&);
 void run(const ChannelForward&, const Queue&, Workspace&);
 void run(const ChannelBackward&, const Queue&, Workspace&);
+void run(const GeneralForward&, const Queue&, Workspace&);
+void run(const GeneralBackward&, const Queue&, Workspace&);
 
 void copy(const Array& from, const Array& to, const Queue&);
 void copy(Vector from, Vector to, int64_t count, const Queue&);
