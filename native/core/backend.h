@@ -4,11 +4,13 @@
 #include <utility>
 #include <vector>
 
-#include "general_problem.h"
+#include "problem.h"
 
 namespace pynorm {
 
 class Workspace;
+struct GeneralForward;
+struct GeneralBackward;
 
 // The gradient of a parameter that was repeated for the kernels.
 struct MiddleSum {

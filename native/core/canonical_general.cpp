@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "canonical.h"
+#include "general_problem.h"
 #include "parameter_layout.h"
 #include "shapes.h"
 
@@ -52,7 +53,8 @@ class GeneralLayout {
     view.dtype = DType::int8;  // which a back end can copy
     const Order order = order_.among(long_axes(view));
     const bool usable = order_.size == 0 || view.shape[innermost()] == 1 || is_usable(view);
-    return static_cast<uint8_t*>(place(kWhere, staging_.whole_input(view, usable, order)).data);
+    return static_cast<uint8_t*>(
+        place(Slot::where, staging_.whole_input(view, usable, order)).data);
   }
 
   // In float64. A channel norm's has a value for each cell of one sample, or of all.
@@ -65,7 +67,7 @@ class GeneralLayout {
       for (int axis : {1, 2}) values.shape[axis] = cells_.shape[axis];
       data = staging_.read_as(DType::float64, values, c_order(values));
       view.shape[__builtin_ctzll(own_)] = values.shape[1] * values.shape[2];
-      if (slot == kWeight) weight_period = element_count(values);
+      if (slot == Slot::weight) weight_period = element_count(values);
       make_dense(view, c_order(view));
     } else {
       const Order order = order_.among(long_axes(view));
@@ -98,7 +100,7 @@ class GeneralLayout {
     int64_t cells = 1;
     for (int i = order_.size - 1; i >= 0; --i) {
       const int axis = order_.axes[i];
-      if (contains(kept, axis)) steps_[axis].of[kCell] = cells, cells *= x_.shape[axis];
+      if (contains(kept, axis)) steps_[axis][Slot::cell] = cells, cells *= x_.shape[axis];
     }
     walk_ = {};
     segment_count_ >= 0 ? walk_segments() : walk_axes(cell_axes);
@@ -126,7 +128,7 @@ class GeneralLayout {
 
   Vector place(Slot slot, const Array& array) {
     for (int axis = 0; axis < array.ndim; ++axis) {
-      steps_[axis].of[slot] = array.shape[axis] == 1 ? 0 : array.strides[axis];
+      steps_[axis][slot] = array.shape[axis] == 1 ? 0 : array.strides[axis];
     }
     return {array ? array.data : nullptr, array.dtype};
   }
@@ -150,7 +152,7 @@ class GeneralLayout {
 
   void walk_segments() {
     Offsets per_segment{}, per_row = steps_[0];
-    per_segment.of[kCell] = std::exchange(per_row.of[kCell], 0);
+    per_segment[Slot::cell] = std::exchange(per_row[Slot::cell], 0);
     push(walk_.sets, {segment_count_, per_segment});
     push(walk_.rows, {x_.shape[0], per_row});
     walk_.columns = {x_.shape[1], steps_[1]}, walk_.across = true;
@@ -210,10 +212,10 @@ void describe(GeneralProblem& problem, const Norm& norm, const Arrays& a, Stages
   problem.exchange = has_any(stages, Stages::exchange) ? norm.exchange : nullptr;
   if (a.segments) problem.segments = {a.segments.data, a.segments.dtype, a.segments.strides[0]};
   problem.where = layout.mask(a.where);
-  problem.x = layout.input(kX, a.x);
-  problem.skip = layout.input(kSkip, a.skip);
-  problem.weight = layout.parameter(kWeight, a.weight);
-  problem.bias = layout.parameter(kBias, a.bias);
+  problem.x = layout.input(Slot::x, a.x);
+  problem.skip = layout.input(Slot::skip, a.skip);
+  problem.weight = layout.parameter(Slot::weight, a.weight);
+  problem.bias = layout.parameter(Slot::bias, a.bias);
   problem.weight_offset = a.weight ? norm.weight_offset : 0;
 }
 
@@ -239,7 +241,7 @@ void solve(const Norm& norm, const Forward& a, Stages stages, GeneralLayout& lay
   problem.momentum = norm.momentum, problem.unbiased = norm.unbiased;
   problem.count = write(a.count), problem.variance = write(a.variance);
   problem.mean = write(a.mean), problem.rstd = write(a.rstd);
-  problem.y = layout.output(kOut, a.y);
+  problem.y = layout.output(Slot::out, a.y);
   problem.walk = layout.walk(layout.kept);
   workspace.backend.run(problem, workspace);
 }
@@ -272,11 +274,11 @@ void solve(const Norm& norm, const Backward& a, Stages stages, GeneralLayout& la
   }
   GeneralBackward problem{};
   describe(problem, norm, a, stages, layout);
-  problem.dy = layout.input(kDy, a.dy);
+  problem.dy = layout.input(Slot::dy, a.dy);
   problem.mean = staging.read_statistic(a.mean, layout.order_of(a.mean));
   problem.rstd = staging.read_statistic(a.rstd, layout.order_of(a.rstd));
-  const Vector dx = layout.output(kOut, a.dx, a.accumulate_dx);
-  problem.dskip = layout.output(kDskip, a.dskip, a.accumulate_dskip);
+  const Vector dx = layout.output(Slot::out, a.dx, a.accumulate_dx);
+  problem.dskip = layout.output(Slot::dskip, a.dskip, a.accumulate_dskip);
   problem.accumulate_dx = dx.data && a.accumulate_dx;
   problem.accumulate_dskip = a.accumulate_dskip;
   if (layout.per_channel) {

@@ -10,12 +10,14 @@
 
 namespace pynorm {
 
-// The arrays that a walk moves through. kOut is y or dx, and kCell numbers the cells of a
-// statistic.
-enum Slot { kX, kWhere, kWeight, kBias, kSkip, kDy, kOut, kDskip, kCell, kSlotCount };
+// The arrays that a walk moves through. `out` is y or dx, and `cell` numbers the statistics' cells.
+enum class Slot { x, where, weight, bias, skip, dy, out, dskip, cell };
+constexpr int kSlotCount = static_cast<int>(Slot::cell) + 1;
 
 // In elements.
 struct Offsets {
+  PYNORM_INLINE int64_t operator[](Slot slot) const { return of[static_cast<int>(slot)]; }
+  PYNORM_INLINE int64_t& operator[](Slot slot) { return of[static_cast<int>(slot)]; }
   PYNORM_INLINE void advance(const Offsets& steps, int64_t times) {
     for (int slot = 0; slot < kSlotCount; ++slot) of[slot] += times * steps.of[slot];
   }

@@ -22,7 +22,7 @@ class Job {
     tile.prefetches = prefetches_ && !task.is_cached;
     units_.for_each_tile(task.unit, part, tile, [&](GeneralTile& each) {
       // Streaming pays only on runs of whole cache lines.
-      const bool rows_adjoin = each.rows.steps.of[kOut] == each.columns.length;
+      const bool rows_adjoin = each.rows.steps[Slot::out] == each.columns.length;
       each.streams = streams_ && each.columns.length * (rows_adjoin ? each.rows.length : 1) >= 256;
       kernel(problem, each);
     });

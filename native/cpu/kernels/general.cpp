@@ -79,7 +79,7 @@ template <class V>
 template <bool masked>
 struct Line {
   int64_t offset(Slot slot) const {
-    return tile.start.of[slot] + set * tile.sets.steps.of[slot] + row * tile.rows.steps.of[slot];
+    return tile.start[slot] + set * tile.sets.steps[slot] + row * tile.rows.steps[slot];
   }
   char* address(Slot slot, Vector array, int64_t i) const {
     return static_cast<char*>(array.data) + (offset(slot) + i) * size_of_float(array.dtype);
@@ -87,17 +87,17 @@ struct Line {
 
   // The mask has one flag for the whole row, which is false.
   bool is_left_out() const {
-    return masked && !tile.columns.steps.of[kWhere] && !problem.where[offset(kWhere)];
+    return masked && !tile.columns.steps[Slot::where] && !problem.where[offset(Slot::where)];
   }
 
   // A function that zeroes what does not count.
   auto filter(int64_t i, Several<4>) const {
     uint64_t flags[kBlockValues / 8];
     if constexpr (masked) {
-      const uint8_t* first = problem.where + offset(kWhere);
+      const uint8_t* first = problem.where + offset(Slot::where);
       for (int k = 0; k < kBlockValues / 8; ++k) {
-        flags[k] = tile.columns.steps.of[kWhere] ? load<uint64_t>(first + i + 8 * k, Full{})
-                                                 : -uint64_t{*first != 0};
+        flags[k] = tile.columns.steps[Slot::where] ? load<uint64_t>(first + i + 8 * k, Full{})
+                                                   : -uint64_t{*first != 0};
       }
       return [=](Block v) {
         return bundle_of(kBlock, [&](int k) {
@@ -111,8 +111,8 @@ struct Line {
   auto filter(int64_t i, int lanes) const {
     uint64_t flags = ~uint64_t{0} >> (64 - 8 * lanes);
     if constexpr (masked) {
-      const int64_t step = tile.columns.steps.of[kWhere];
-      const uint8_t* first = problem.where + offset(kWhere) + i * step;
+      const int64_t step = tile.columns.steps[Slot::where];
+      const uint8_t* first = problem.where + offset(Slot::where) + i * step;
       flags = 0;
       for (int lane = 0; lane < lanes; ++lane) flags |= uint64_t{first[lane * step]} << 8 * lane;
     }
@@ -134,26 +134,26 @@ struct Line {
   template <class Lanes>
   auto coefficient(Slot slot, PerCell array, int64_t i, Lanes lanes) const {
     const double* first = array.values + (offset(slot) - array.first_cell);
-    if (!tile.columns.steps.of[slot]) return everywhere(*first, lanes);
+    if (!tile.columns.steps[slot]) return everywhere(*first, lanes);
     return load<Doubles>(first + i, lanes);
   }
 
   template <class Lanes>
   auto deviation(int64_t i, Lanes lanes) const {
-    auto x = values(kX, problem.x, i, lanes);
-    return tile.mean.values ? x - coefficient(kCell, tile.mean, i, lanes) : x;
+    auto x = values(Slot::x, problem.x, i, lanes);
+    return tile.mean.values ? x - coefficient(Slot::cell, tile.mean, i, lanes) : x;
   }
 
   template <class Lanes>
   auto standard(int64_t i, Lanes lanes) const {
     auto d = deviation(i, lanes);
-    return problem.has(Stages::from_output) ? d : d * coefficient(kCell, tile.rstd, i, lanes);
+    return problem.has(Stages::from_output) ? d : d * coefficient(Slot::cell, tile.rstd, i, lanes);
   }
 
   template <class V, class Lanes>
   V weighted(V v, int64_t i, Lanes lanes) const {
     if (!problem.weight) return v;
-    auto weight = coefficient(kWeight, {problem.weight}, i, lanes);
+    auto weight = coefficient(Slot::weight, {problem.weight}, i, lanes);
     if (problem.has(Stages::weight_offset)) weight = weight + problem.weight_offset;
     return v * weight;
   }
@@ -162,13 +162,13 @@ struct Line {
   template <class V, class Lanes>
   V argument(V standard, int64_t i, Lanes lanes) const {
     V z = weighted(standard, i, lanes);
-    if (problem.bias) z = z + coefficient(kBias, {problem.bias}, i, lanes);
-    return problem.skip.data ? pynorm::add(z, values(kSkip, problem.skip, i, lanes)) : z;
+    if (problem.bias) z = z + coefficient(Slot::bias, {problem.bias}, i, lanes);
+    return problem.skip.data ? pynorm::add(z, values(Slot::skip, problem.skip, i, lanes)) : z;
   }
 
   template <class V, class Lanes>
   V dz(Vector dy, V standard, int64_t i, Lanes lanes) const {
-    V gradient = values(kDy, dy, i, lanes);
+    V gradient = values(Slot::dy, dy, i, lanes);
     if (!problem.has(kActivations)) return gradient;
     V held = gradient;  // only this one need be in memory
     return activated(problem, argument(standard, i, lanes), &held);
@@ -176,7 +176,7 @@ struct Line {
 
   // How many elements on to prefetch.
   int64_t ahead(Slot slot) const {
-    return rows_ahead ? rows_ahead * tile.rows.steps.of[slot] : kValuesAhead;
+    return rows_ahead ? rows_ahead * tile.rows.steps[slot] : kValuesAhead;
   }
 
   static constexpr int64_t kValuesAhead = 1024;
@@ -282,7 +282,7 @@ template <bool masked, class Problem, class Value>
       Line<masked> line{problem, tile, set, row, ahead};
       for (int64_t left = 0; left < tile.columns.length; left += stretch) {
         const int64_t right = smaller(left + stretch, tile.columns.length);
-        char* to = out.data ? line.address(kOut, out, left) : nullptr;
+        char* to = out.data ? line.address(Slot::out, out, left) : nullptr;
         if (tile.streams) to = buffer.append(to, (right - left) * size);
         for_each_block(left, right, [&](int64_t i, auto lanes) {
           auto v = value(problem, line, i, lanes, line.filter(i, lanes));
@@ -333,18 +333,18 @@ void write_dx(const GeneralBackward& problem, const GeneralTile& tile) {
     auto plus_earlier = [&](auto v, Slot slot, Vector out, bool accumulates) {
       return accumulates ? v + read(line.address(slot, out, i), out.dtype, lanes) : v;
     };
-    auto per_cell = [&](PerCell values) { return line.coefficient(kCell, values, i, lanes); };
+    auto per_cell = [&](PerCell values) { return line.coefficient(Slot::cell, values, i, lanes); };
     auto standard = line.standard(i, lanes);
     auto dz = line.dz(p.dy, standard, i, lanes);
     if (p.dskip.data) {
-      write(line.address(kDskip, p.dskip, i), p.dskip.dtype,
-            plus_earlier(keep(dz), kDskip, p.dskip, p.accumulate_dskip), lanes);
+      write(line.address(Slot::dskip, p.dskip, i), p.dskip.dtype,
+            plus_earlier(keep(dz), Slot::dskip, p.dskip, p.accumulate_dskip), lanes);
     }
     auto g = line.weighted(dz, i, lanes);
     if (line.tile.mean_gx.values) {
       g = g - fma(standard, per_cell(line.tile.mean_gx), per_cell(line.tile.mean_g));
     }
-    return plus_earlier(keep(g * per_cell(line.tile.rstd)), kOut, p.dx, p.accumulate_dx);
+    return plus_earlier(keep(g * per_cell(line.tile.rstd)), Slot::out, p.dx, p.accumulate_dx);
   });
 }
 

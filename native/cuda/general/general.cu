@@ -26,13 +26,13 @@ template <class Real>
 struct Line {
   __device__ __forceinline__ bool counts(int i) const { return flags >> 8 * i & 0xff; }
   __device__ __forceinline__ int64_t index(Slot slot, int i) const {
-    return offsets.of[slot] + i * plan.step(slot);
+    return offsets[slot] + i * plan.step(slot);
   }
   __device__ __forceinline__ int64_t statistic(int i) const {
-    return group.divide(index(kCell, i)).quotient;
+    return group.divide(index(Slot::cell, i)).quotient;
   }
   __device__ __forceinline__ Values read(Slot slot, Vector array) const {
-    return array.data && flags ? load_values(array, offsets.of[slot], count) : Values{};
+    return array.data && flags ? load_values(array, offsets[slot], count) : Values{};
   }
 
   __device__ __forceinline__ double standard(double x, const double* mean, const double* rstd,
@@ -41,12 +41,13 @@ struct Line {
     return (mean ? x - mean[statistic(i)] : x) * rstd[statistic(i)];
   }
   __device__ __forceinline__ double weighted(double v, int i) const {
-    return problem.weight ? v * (problem.weight[index(kWeight, i)] + problem.weight_offset) : v;
+    return problem.weight ? v * (problem.weight[index(Slot::weight, i)] + problem.weight_offset)
+                          : v;
   }
   // What the activation takes.
   __device__ __forceinline__ double argument(double standard, double skip, int i) const {
     const double z = weighted(standard, i);
-    return add(problem.bias ? z + problem.bias[index(kBias, i)] : z, skip);
+    return add(problem.bias ? z + problem.bias[index(Slot::bias, i)] : z, skip);
   }
 
   __device__ __forceinline__ double y(double standard, double skip, int i) const {
@@ -68,7 +69,7 @@ struct Line {
   const Divisor& group;
   const Offsets& offsets;
   int count;
-  uint32_t flags = load_flags(problem.where, offsets.of[kWhere], plan.step(kWhere), count);
+  uint32_t flags = load_flags(problem.where, offsets[Slot::where], plan.step(Slot::where), count);
 };
 
 // What differs between the directions. Real is what an activation is computed in.
@@ -90,7 +91,7 @@ struct Forward : GeneralForward {
   }
 
   __device__ __forceinline__ void reduce(const Line<Real>& line, Sums (&sums)[pack_values]) const {
-    const Values values = line.read(kX, x);
+    const Values values = line.read(Slot::x, x);
 #pragma unroll
     for (int i = 0; i < pack_values; ++i) {
       if (!line.counts(i)) continue;
@@ -115,14 +116,14 @@ struct Forward : GeneralForward {
   }
 
   __device__ __forceinline__ void apply(const Line<Real>& line, double poison) const {
-    const Values values = line.read(kX, x), skips = line.read(kSkip, skip);
+    const Values values = line.read(Slot::x, x), skips = line.read(Slot::skip, skip);
     Values result{};
 #pragma unroll
     for (int i = 0; i < pack_values; ++i) {
       if (!line.counts(i)) continue;
       result.values[i] = line.y(line.standard(values[i], mean, rstd, i), skips[i], i) * poison;
     }
-    store_values(y, line.offsets.of[kOut], line.count, result);
+    store_values(y, line.offsets[Slot::out], line.count, result);
   }
 };
 
@@ -141,8 +142,8 @@ struct Backward : GeneralBackward {
   // Calls visit(slot, x̂, dz) for the slots that count.
   template <class Visit>
   __device__ __forceinline__ void each_value(const Line<Real>& line, Visit visit) const {
-    const Values values = line.read(kX, x), gradients = line.read(kDy, dy);
-    const Values skips = has(kActivations) ? line.read(kSkip, skip) : Values{};
+    const Values values = line.read(Slot::x, x), gradients = line.read(Slot::dy, dy);
+    const Values skips = has(kActivations) ? line.read(Slot::skip, skip) : Values{};
 #pragma unroll
     for (int i = 0; i < pack_values; ++i) {
       if (!line.counts(i)) continue;
@@ -184,13 +185,13 @@ struct Backward : GeneralBackward {
     const auto write = [&](Slot slot, Vector to, Values result, bool accumulates) {
       if (!to.data) return;
       if (accumulates) {
-        const Values earlier = load_values(to, line.offsets.of[slot], line.count);
+        const Values earlier = load_values(to, line.offsets[slot], line.count);
 #pragma unroll
         for (int i = 0; i < pack_values; ++i) result.values[i] += earlier[i];
       }
-      store_values(to, line.offsets.of[slot], line.count, result);
+      store_values(to, line.offsets[slot], line.count, result);
     };
-    write(kDskip, dskip, of_skip, accumulate_dskip), write(kOut, dx, of_x, accumulate_dx);
+    write(Slot::dskip, dskip, of_skip, accumulate_dskip), write(Slot::out, dx, of_x, accumulate_dx);
   }
 
   double *mean_g, *mean_gx;  // per statistic, if corrects()
@@ -211,7 +212,7 @@ __global__ void __launch_bounds__(block_threads)
 }
 
 template <template <class> class Job, class Real>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, 2)
     reduce_parts_kernel(const __grid_constant__ Job<Real> job, const __grid_constant__ Plan plan,
                         const Divisor group, Moments* partials) {
   const Team team(plan.shift);
@@ -281,7 +282,7 @@ __global__ void __launch_bounds__(block_threads)
 }
 
 template <template <class> class Job, class Real>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, 2)
     apply_kernel(const __grid_constant__ Job<Real> job, const __grid_constant__ Plan plan,
                  const Divisor group) {
   const Team team(plan.shift);

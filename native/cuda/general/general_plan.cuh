@@ -6,6 +6,7 @@
 #include "cuda/device/integers.cuh"
 #include "cuda/device/pack.cuh"
 #include "cuda/runtime/queue.h"
+#include "general_problem.h"
 
 namespace pynorm::cuda::general {
 
@@ -159,7 +160,7 @@ class Plan {
     }
   }
 
-  __device__ __forceinline__ int64_t step(Slot slot) const { return column_steps_.of[slot]; }
+  __device__ __forceinline__ int64_t step(Slot slot) const { return column_steps_[slot]; }
   __device__ __forceinline__ double poison() const {
     return segments.poison ? *segments.poison : 1;
   }
