@@ -7,6 +7,7 @@ from functools import partial
 from benchmarks.contest import Case, Contest
 from benchmarks.models import tables as models
 from benchmarks.models.contest import ModelContest
+from benchmarks.norms import controlled
 from benchmarks.norms import tables as norms
 from benchmarks.norms.contest import NormContest
 
@@ -26,6 +27,7 @@ class Suite:
 
 _Grid = partial(Suite, peers=("eager",), threads=(2, 1))
 _Plain = partial(Suite, ours=("pynorm",), modes=("step",))
+_Controlled = partial(_Plain, contest=controlled.ControlledContest, modes=("forward", "step"))
 _Modules = partial(Suite, contest=ModelContest, modes=("forward", "step"), graphs=False)
 _Eager = partial(_Modules, ours=("converted",), peers=("eager",), memory=True)
 _Compiled = partial(_Modules, ours=("converted-compile", "backend"), peers=("compile",))
@@ -61,6 +63,10 @@ SUITES = {
     "residual": _Plain(
         "the fused add over a separate one", norms.RESIDUAL, peers=("unfused",), modes=("forward",)
     ),
+    "statistics": _Controlled(
+        "masks, segments, moments and given statistics", controlled.cases(), peers=("plain",)
+    ),
+    "statistics-growth": _Controlled("ten times as much", controlled.cases(10), peers=("plain",)),
     # On more threads, PyTorch would be timed on waking them.
     "layers": _Eager("the cost of a small call", models.LAYERS, threads=(1,), memory=False),
     "blocks": _Compiled("a norm and its neighbours, compiled", models.BLOCKS, modes=("step",)),

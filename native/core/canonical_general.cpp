@@ -36,6 +36,9 @@ class GeneralLayout {
   bool has_cells() const {
     return (per_channel ? element_count(cells_) : element_count(x_, c_order(x_).among(kept))) > 0;
   }
+  int64_t statistics_without_cells() const {
+    return per_channel ? cells_.shape[0] * cells_.shape[1] : 0;
+  }
   Order order_of(const Array& statistic) const {
     return per_channel ? c_order(statistic) : order_.restricted_to(kept);
   }
@@ -221,15 +224,22 @@ void describe(GeneralProblem& problem, const Norm& norm, const Arrays& a, Stages
 
 void solve(const Norm& norm, const Forward& a, Stages stages, GeneralLayout& layout,
            Staging& staging, Workspace& workspace) {
-  if (!layout.has_cells()) return;
-  GeneralForward problem{};
-  describe(problem, norm, a, stages, layout);
   auto read = [&](const Array& array) {
     return staging.read_statistic(array, layout.order_of(array));
   };
   auto write = [&](const Array& array, bool updates = false) {
     return staging.write_statistic(array, layout.order_of(array), updates);
   };
+  GeneralForward problem{};
+  problem.count = write(a.count), problem.variance = write(a.variance);
+  problem.mean = write(a.mean), problem.rstd = write(a.rstd);
+  if (!layout.has_cells()) {  // groups of no channels still have statistics
+    const int64_t count = layout.statistics_without_cells();
+    for (double* zero : {problem.count, problem.variance, problem.mean})
+      staging.fill(zero, count, 0);
+    return staging.fill(problem.rstd, count, variance_scaling(0, norm.eps).rstd(0));
+  }
+  describe(problem, norm, a, stages, layout);
   if (a.given_rstd) {
     problem.given_mean = read(a.given_mean), problem.given_rstd = read(a.given_rstd);
   } else if (problem.has(Stages::frozen)) {
@@ -239,8 +249,6 @@ void solve(const Norm& norm, const Forward& a, Stages stages, GeneralLayout& lay
     problem.running_var = write(a.running_var, true);
   }
   problem.momentum = norm.momentum, problem.unbiased = norm.unbiased;
-  problem.count = write(a.count), problem.variance = write(a.variance);
-  problem.mean = write(a.mean), problem.rstd = write(a.rstd);
   problem.y = layout.output(Slot::out, a.y);
   problem.walk = layout.walk(layout.kept);
   workspace.backend.run(problem, workspace);

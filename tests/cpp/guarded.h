@@ -65,7 +65,7 @@ class Guarded {
 
  private:
   int size() const {
-    constexpr int sizes[] = {4, 8, 2, 2, 1, 1};
+    constexpr int sizes[] = {4, 8, 2, 2, 1, 1, 1, 4, 8};
     return sizes[static_cast<int>(array.dtype)];
   }
   double quantized(int8_t bits) const {

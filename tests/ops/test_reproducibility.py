@@ -3,6 +3,7 @@ import pytest
 from support.backends import CPU_BACKENDS
 from support.cases import DTYPES, LAYOUTS, Case, bits, run, verify
 from support.fused_cases import FUSED_REGIME_CASES
+from support.statistics_cases import STATISTICS_REGIME_CASES
 from support.table import REGIME_CASES
 
 import pynorm
@@ -10,7 +11,9 @@ from pynorm._ops._vjp import backward_arguments
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
-@pytest.mark.parametrize("case", REGIME_CASES + FUSED_REGIME_CASES, ids=str)
+@pytest.mark.parametrize(
+    "case", REGIME_CASES + FUSED_REGIME_CASES + STATISTICS_REGIME_CASES, ids=str
+)
 def test_same_bits_on_any_number_of_threads(backend, set_threads, case):
     call = case.build()
     outcomes = []
@@ -82,6 +85,7 @@ def test_a_row_depends_on_nothing_else(backend, operator, dtype, rows, width):
         Case("add_rms_norm", (), "bfloat16", options={"total_dtype": "float32"}),
         *(Case("gated_rms_norm", (), options={"gate_first": first}) for first in (False, True)),
         Case("quantized_layer_norm", (), options={"dtype": "int8"}),
+        Case("layer_norm", (), where_axes=(0, 1)),
     ],
     ids=str,
 )

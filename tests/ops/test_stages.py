@@ -22,6 +22,9 @@ PATHS = [
     Path("wide groups", ("group",), (2, 8400, 2)),
     Path("groups as rows", ("group",), (3, 80)),
     Path("rows as groups", ("layer", "rms"), (2, 4, 12000), (1, 2)),
+    Path("masked", OPERATORS, (2, 4, 37), controls=("where",)),
+    Path("given statistics", OPERATORS, (2, 4, 5), (1,), controls=("stats",)),
+    Path("segments", OPERATORS, (9, 4), controls=("segments",)),
 ]
 
 

@@ -56,7 +56,7 @@ def test_everyone_is_right_and_is_timed(arguments):
     for row in rows:
         assert not row["failures"], row["case"]
         for mode in suite.modes:
-            has_mode = mode == "forward" or not row["case"].startswith("quantized")
+            has_mode = mode == "forward" or not row["case"].startswith(("quantized", "moments"))
             assert list(row["figures"][mode]) == [*suite.ours, *suite.peers] * has_mode, row["case"]
     text = report.text({"command": "", "conditions": "", "ours": suite.ours, "rows": rows})
     assert all(f"| {row['case']} " in text for row in rows)

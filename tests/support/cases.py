@@ -7,6 +7,7 @@ import zlib
 import ml_dtypes
 import numpy as np
 
+from pynorm import Stats, reference
 from pynorm._binding._results import Activation
 from pynorm._verify import _accuracy
 
@@ -101,6 +102,10 @@ class Case:
     weight_axes: tuple | None = None  # makes it broadcast: the axes of x that it varies along
     bias_axes: tuple | None = None
     parameter_layout: str = "c"
+    where_axes: tuple | None = None  # gives it a mask: the axes of x that it varies along
+    where_layout: str = "c"
+    lengths: tuple | None = None  # of segments
+    given_stats: bool = False
 
     def __str__(self):
         fields = [f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
@@ -146,7 +151,31 @@ class Case:
             arguments["skip"] = other()
         if self.operator == "gated_rms_norm":
             arguments["gate"] = other()
-        return self.operator, arguments, other("dtype"), other("total_dtype") if adds else None
+        dy, dtotal = other("dtype"), other("total_dtype") if adds else None
+        self._control_statistics(rng, arguments, dy)
+        return self.operator, arguments, dy, dtotal
+
+    def _control_statistics(self, rng, arguments, dy):
+        """What a mask leaves out is NaN, unless the layout repeats it."""
+        if self.lengths is not None:
+            arguments["segments"] = np.cumsum([0, *self.lengths])
+        if self.given_stats:
+            found = reference.moments(
+                getattr(reference, self.operator),
+                arguments["x"],
+                **{n: v for n, v in arguments.items() if n != "x" and "running_" not in n},
+            ).stats
+            arguments["stats"] = Stats(
+                *(v if v is None else np.array(v * 1.01, "f8") for v in found)
+            )
+        if self.where_axes is None:
+            return
+        shape = [n if axis in self.where_axes else 1 for axis, n in enumerate(self.shape)]
+        where = rng.random(shape[min(self.where_axes, default=len(shape) - 1) :]) < 0.7
+        arguments["where"] = where = LAYOUTS[self.where_layout](where)
+        for array in arguments["x"], dy, arguments.get("skip"):
+            if array is not None and array.flags.writeable:
+                array[np.broadcast_to(~where, self.shape)] = np.nan
 
     def _parameter_shape(self, name):
         if self.operator in CHANNEL_NORMS:

@@ -1,5 +1,6 @@
 """Cases of any shape, axes, strides, dtypes and options."""
 
+import itertools
 import math
 
 from support.cases import (
@@ -12,6 +13,7 @@ from support.cases import (
     QUANTIZED_NORMS,
     Case,
 )
+from support.statistics_cases import with_given_stats
 
 
 def random_case(rng, most_values):
@@ -47,7 +49,23 @@ def random_case(rng, most_values):
         case = case.but(options={"activation": activation, "negative_slope": slope})
     if operator not in QUANTIZED_NORMS and rng.random() < 0.25:
         case = case.but(options={"dtype": pick(*DTYPES)})
-    return case
+    is_plain = operator in (*FEATURE_NORMS[:3], *CHANNEL_NORMS)
+    return _controlled(case, rng, pick) if is_plain and rng.random() < 0.4 else case
+
+
+def _controlled(case, rng, pick):
+    """With a mask, segments, given statistics, or several of those."""
+    if case.operator in CHANNEL_NORMS[:2] and rng.random() < 0.3:
+        channels = case.shape[case.options["channel_axis"]]
+        total = math.prod(case.shape) // channels
+        cuts = sorted(rng.randint(0, total) for _ in range(pick(0, 3, 40)))
+        lengths = tuple(b - a for a, b in itertools.pairwise([0, *cuts, total]))
+        case = case.but(shape=(total, channels), lengths=lengths, options={"channel_axis": 1})
+        case = case.but(weight_axes=None, bias_axes=None)
+    if rng.random() < 0.7:
+        axes = tuple(axis for axis in range(len(case.shape)) if rng.random() < 0.6)
+        case = case.but(where_axes=axes, where_layout=pick("c", *LAYOUTS))
+    return with_given_stats(case) if rng.random() < 0.2 else case
 
 
 def _divisors(number):

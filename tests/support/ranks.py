@@ -46,6 +46,12 @@ def cases_for(shares):
         image.but(options={"channel_axis": -1, "momentum": 1.0, "unbiased": False}),
         image.but(options={"training": False}),
         image.but(shape=(samples, 65)),
+        *(
+            case.but(where_axes=(0, 3), extras=("skip",), options={"activation": "silu"})
+            for case in both
+        ),
+        image.but(shape=(samples, 1100), where_axes=(0, 1)),  # channels differ in their counts
+        image.but(where_axes=(0,), values=1e6, **wide),  # some ranks have no true value
         image.but(shape=(samples, 2100, 3)),
         image.but(shape=(samples, 3, 2, 3, 4)),
         image.but(shape=(samples, 1, 200, 180), dtype="float16", values="uniform_100", **wide),
@@ -56,7 +62,7 @@ def run_share(comm, shares, case, **transfers):
     """This rank's results of a forward and a backward call."""
     _, arguments, dy, _ = case.build()
     mine = slice(sum(shares[: comm.rank]), sum(shares[: comm.rank + 1]))
-    arguments |= {name: arguments[name][mine] for name in arguments.keys() & {"x", "skip"}}
+    arguments |= {name: arguments[name][mine] for name in arguments.keys() & {"x", "skip", "where"}}
     arguments |= {"comm": comm, "key": str(case)}
     return _accuracy.run("sync_batch_norm", arguments, dy[mine], None, **transfers)
 

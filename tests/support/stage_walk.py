@@ -39,13 +39,14 @@ _TAKEN = {
     "instance": [f"{_AFFINE} bias activation skip"],
     "batch": ["weight weight_offset per_statistic cast bias activation skip exchange frozen"],
 }
+_BROADCASTS = {"per_sample", "per_statistic"}
 OPERATORS = tuple(_TAKEN)
 LEARNED = {"x", "weight", "bias", "skip", "gate"}
 FEATURES, GROUPS, BATCH = ("layer", "rms", "l2"), ("group", "instance"), ("batch",)
 
 
 def _can_be_asked(op, stages):
-    if stages & {"per_sample", "per_statistic"} and not stages & {"weight", "bias"}:
+    if stages & _BROADCASTS and not stages & {"weight", "bias"}:
         return False
     if "quantize" in stages and stages & {"from_output", "dx_copy"}:  # no backward call
         return False
@@ -67,12 +68,19 @@ class Path:
     shape: tuple
     axis: tuple = (-1,)  # the normalized ones
     layout: str = "c"
+    controls: tuple = ()  # of the statistics, in every call: "where", "segments" or "stats"
 
     def __str__(self):
         return self.name
 
     def takes(self, op, stages):
         if "quantize" in stages and self.axis != (-1,):
+            return False
+        if self.controls and stages & {"residual", "gate_x", "gate_y", "quantize", "dx_copy"}:
+            return False
+        if "segments" in self.controls and (op not in GROUPS or stages & _BROADCASTS):
+            return False
+        if "stats" in self.controls and op == "batch" and "frozen" not in stages:
             return False
         return any(stages <= set(row.split()) for row in _TAKEN[op])
 
@@ -141,6 +149,24 @@ class Walk:
             shapes |= dict.fromkeys(["running_mean", "running_var"], full[1:2])
         return shapes
 
+    def controls(self):
+        """On the host."""
+        shape, axes = self.path.shape, np.mod(self.path.axis, len(self.path.shape))
+        samples = 2 if "segments" in self.path.controls else shape[0]
+        of_channels = {"group": (samples, 2), "instance": (samples, shape[1]), "batch": shape[1:2]}
+        rstd = np.full(of_channels.get(self.op, np.delete(shape, axes)), 0.7)
+        every = {
+            "where": np.arange(shape[-1]) % 3 > 0,
+            "segments": np.array([0, 2, shape[0]]),
+            "stats": (None if self.op in ("rms", "l2") else rstd / 2, rstd),
+        }
+        return {name: every[name] for name in self.path.controls}
+
+    def upload(self, value):
+        if isinstance(value, tuple):
+            return tuple(each if each is None else self.caller.upload(each) for each in value)
+        return self.caller.upload(value)
+
     def options(self, stages):
         options = {"eps": 1e-3} | ({"axis": self.path.axis} if self.op in FEATURES else {})
         options |= {"group": {"num_groups": 2}, "batch": {"training": True}}.get(self.op, {})
@@ -159,11 +185,14 @@ class Walk:
 
     def run(self, stages, options):
         inputs = {name: self.array(name, shape)[1] for name, shape in self.shapes(stages).items()}
+        inputs |= {name: self.upload(value) for name, value in self.controls().items()}
         results = self.caller.forward(self.op, options, stages, **inputs)
         if "quantize" in stages:
             return results
         inputs = {name: array for name, array in inputs.items() if "running" not in name}
         inputs["x"] = results["y"] if "from_output" in stages else results.get("total", inputs["x"])
+        if inputs.pop("stats", None):
+            inputs["frozen"] = True
         if "residual" in stages:
             inputs["dtotal"] = inputs.pop("residual")
         inputs |= {"mean": results["mean"], "rstd": results["rstd"]}
@@ -172,7 +201,8 @@ class Walk:
 
     def expect_refusal(self, stages):
         with pytest.raises(
-            ValueError, match=r"was given, but|cannot go with|last one alone|samples"
+            ValueError,
+            match=r"was given, but|cannot go with|last one alone|samples|segments|=False",
         ):
             self.run(stages, self.options(stages))
             pytest.fail(f"{self.op} ignored one of {sorted(stages)}")
@@ -189,6 +219,7 @@ class Walk:
         prefix = "quantized_" if "quantize" in stages else "gated_" if "gate" in arrays else ""
         name = "l2_normalize" if self.op == "l2" else f"{prefix}{self.op}_norm"
         dy = self.array("dy", self.path.shape)[0]
+        arrays |= self.controls()
         findings = _accuracy.judge(name, arrays | options, dy, arrays.get("residual"), results)
         missed = {name: found for name, found in findings.items() if not found.error <= found.bound}
         assert not missed, (self.op, sorted(stages), options)

@@ -11,6 +11,7 @@ from support.cases import (
     every_kernel,
 )
 from support.fused_cases import FUSED_CASES
+from support.statistics_cases import STATISTICS_CASES
 
 
 def _channel_norms(shape, layouts=("c", "channels_last"), **fields):
@@ -221,4 +222,5 @@ TABLE = [
     *REGIME_CASES,
     *HARD_CASES,
     *FUSED_CASES,
+    *STATISTICS_CASES,
 ]
