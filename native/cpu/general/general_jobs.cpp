@@ -8,24 +8,51 @@ namespace {
 
 class Job {
  protected:
+  // `result` is y or dx.
   Job(const GeneralProblem& problem, const GeneralUnits& units, int arrays, Vector result,
-      bool reads_result)
+      bool reads_result, bool accumulates = false)
       : units_(units), group_(problem.group), kernels_(*kernels().general) {
-    const Caching caching(arrays * units.values * size_of(problem.x.dtype), 0, false);
-    prefetches_ = !caching.is_near;
-    streams_ = caching.is_large && result.data && !reads_result;
+    constexpr Stages kPlain = kGeneralOnly | Stages::weight | Stages::bias | Stages::broadcast |
+                              Stages::clamp | Stages::frozen | Stages::exchange;
+    is_plain_ = problem.x.dtype == DType::float32 && is_within(problem.pipeline.stages, kPlain) &&
+                !accumulates;
+    const bool is_large =
+        Caching(arrays * units.values * size_of(problem.x.dtype), 0, false).is_large;
+    streams_ = is_large && result.data && !reads_result && !accumulates;
   }
 
   template <class Problem>
-  void run(void (*kernel)(const Problem&, const GeneralTile&), const Problem& problem,
+  void sum(void (*kernel)(const Problem&, const GeneralTile&), const Problem& problem,
            const GeneralTask& task, int64_t part, GeneralTile tile) const {
-    tile.prefetches = prefetches_ && !task.is_cached;
+    tile.is_plain = is_plain_;
     units_.for_each_tile(task.unit, part, tile, [&](GeneralTile& each) {
-      // Streaming pays only on runs of whole cache lines.
-      const bool rows_adjoin = each.rows.steps[Slot::out] == each.columns.length;
-      each.streams = streams_ && each.columns.length * (rows_adjoin ? each.rows.length : 1) >= 256;
+      each.ahead = lookahead(each, each.across ? kRowsTogether : 1);
       kernel(problem, each);
     });
+  }
+
+  template <class Problem>
+  void write(void (*kernel)(const Problem&, const GeneralTile&), const Problem& problem,
+             const GeneralTask& task, int64_t part, GeneralTile tile) const {
+    tile.is_plain = is_plain_, tile.streams = streams_;
+    // The inputs are in cache, so memory is free to bring in those of the next unit.
+    const Offsets next = task.is_cached ? units_.distance_to_next(task.unit) : Offsets{};
+    units_.for_each_tile(task.unit, part, tile, [&](GeneralTile each) {
+      if (each.rows.length == 1) std::swap(each.sets, each.rows);
+      const Offsets near = lookahead(each, 1);
+      each.ahead = task.is_cached ? next : near;
+      each.ahead[Slot::out] = streams_ ? 0 : near[Slot::out];
+      kernel(problem, each);
+    });
+  }
+
+  static Offsets lookahead(const GeneralTile& tile, int64_t least_rows) {
+    constexpr int64_t kValues = 1024;
+    Offsets ahead{};
+    tile.rows.length == 1
+        ? ahead.advance(tile.columns.steps, kValues)
+        : ahead.advance(tile.rows.steps, std::max(kValues / tile.columns.length, least_rows));
+    return ahead;
   }
 
   static Cells cleared(const GeneralTask& task) {
@@ -53,7 +80,7 @@ class Job {
   const GeneralKernels& kernels_;
 
  private:
-  bool prefetches_, streams_;
+  bool is_plain_, streams_;
 };
 
 class ForwardJob : Job {
@@ -69,7 +96,7 @@ class ForwardJob : Job {
   void reduce(const GeneralTask& task, int64_t part) const {
     GeneralTile tile{};
     tile.sums = cleared(task);
-    run(kernels_.sum_deviations, p_, task, part, tile);
+    sum(kernels_.sum_deviations, p_, task, part, tile);
     const auto [count, first, second] = task.cells;
     const int64_t cells = task.unit.cells.count;
     if (!p_.scaling.centred) return void(std::fill_n(first, cells, 0));
@@ -87,7 +114,7 @@ class ForwardJob : Job {
     if (far == 0) return;
 
     tile.sums = cleared(task), tile.mean = {centre, task.unit.cells.begin};
-    run(kernels_.sum_deviations, p_, task, part, tile);
+    sum(kernels_.sum_deviations, p_, task, part, tile);
     for (int64_t i = 0; i < cells; ++i) {
       const double rest = first[i] / std::max(count[i], 1.0), m2 = second[i] - first[i] * rest;
       first[i] = centre[i] + rest, second[i] = m2 < 0 ? 0 : m2;
@@ -135,7 +162,7 @@ class ForwardJob : Job {
     GeneralTile tile{};
     if (p_.scaling.centred) tile.mean = {task.cells.first, task.unit.cells.begin};
     tile.rstd = {task.cells.second, task.unit.cells.begin};
-    run(kernels_.write_y, p_, task, part, tile);
+    write(kernels_.write_y, p_, task, part, tile);
   }
 
   const bool reduces;
@@ -172,14 +199,14 @@ class BackwardJob : Job {
  public:
   BackwardJob(const GeneralBackward& p, const GeneralUnits& units)
       : Job(p, units, 3 + (p.skip.data != nullptr), p.dx,
-            p.accumulate_dx || p.dx.data == p.dy.data || p.dx.data == p.x.data),
+            p.dx.data == p.dy.data || p.dx.data == p.x.data, p.accumulate_dx),
         reduces(p.reduces()),
         p_(p) {}
 
   void reduce(const GeneralTask& task, int64_t part) const {
     GeneralTile tile = with_statistics(task);
     tile.sums = cleared(task);
-    run(kernels_.sum_gradients, p_, task, part, tile);
+    sum(kernels_.sum_gradients, p_, task, part, tile);
   }
 
   void absorb(Cells total, Cells other, int64_t cells) const {
@@ -232,7 +259,7 @@ class BackwardJob : Job {
       tile.mean_g = {task.cells.first, task.unit.cells.begin};
       tile.mean_gx = {task.cells.second, task.unit.cells.begin};
     }
-    run(kernels_.write_dx, p_, task, part, tile);
+    write(kernels_.write_dx, p_, task, part, tile);
   }
 
   const bool reduces;

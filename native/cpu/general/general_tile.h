@@ -5,6 +5,9 @@
 
 namespace pynorm::cpu {
 
+// The rows that a sum across adds in registers.
+constexpr int64_t kRowsTogether = 8;
+
 // Per cell: how many values it has, and their mean and m2 or two sums.
 struct Cells {
   PYNORM_INLINE Cells from(int64_t cell) const {
@@ -25,10 +28,12 @@ struct GeneralTile {
   Offsets start;
   Dimension sets, rows, columns;
   bool across;
-  PerCell mean, rstd;        // the moments are summed around this mean, or else zero
-  PerCell mean_g, mean_gx;   // for dx, unless the statistics are frozen
-  Cells sums;                // what a reduction adds to
-  bool prefetches, streams;  // the inputs come from memory; the result bypasses the cache
+  PerCell mean, rstd;       // the moments are summed around this mean, or else zero
+  PerCell mean_g, mean_gx;  // for dx, unless the statistics are frozen
+  Cells sums;               // what a reduction adds to
+  Offsets ahead;            // reading or writing an element prefetches the one this far on
+  bool streams;             // the result bypasses the cache
+  bool is_plain;  // every full-size array is float32, and no stage but the mask needs a branch
 };
 
 struct GeneralKernels {

@@ -91,4 +91,16 @@ GeneralUnits::Unit GeneralUnits::operator[](int64_t index) const {
   return unit;
 }
 
+Offsets GeneralUnits::distance_to_next(const Unit& unit) const {
+  Offsets distance{};
+  if (unit.columns.begin + unit.columns.count < walk_.columns.length) {
+    distance.advance(walk_.columns.steps, unit.columns.count);
+    return distance;
+  }
+  distance.advance(walk_.columns.steps, -unit.columns.begin);
+  offsets_.empty() ? distance.advance(walk_.sets.last().steps, unit.sets.count)
+                   : distance.advance(walk_.rows.last().steps, unit.rows.total);
+  return distance;
+}
+
 }  // namespace pynorm::cpu

@@ -24,6 +24,9 @@ class GeneralUnits {
 
   Unit operator[](int64_t index) const;
 
+  // From the first value of a unit to that of the next one, if that is evenly spaced.
+  Offsets distance_to_next(const Unit& unit) const;
+
   // Calls visit(tile) for each tile of a part, with `tile.sums` moved on to the tile's first cell.
   template <class Visit>
   void for_each_tile(const Unit& unit, int64_t part, GeneralTile tile, Visit visit) const {

@@ -52,14 +52,15 @@ struct Team {
       : shift(shift), index(thread_in_grid() >> shift), member(threadIdx.x & ((1 << shift) - 1)) {}
 
   static Grid grid(int64_t teams, int shift) {
-    return {ceil_div(teams << shift, block_threads), block_threads, 1,
-            block_threads * sizeof(Moments)};
+    const int threads = std::min<int64_t>(round_up(teams << shift, warp_size), block_threads);
+    return {ceil_div(teams << shift, threads), threads, 1, threads * sizeof(Moments)};
   }
 
   // Merges the values of members whose numbers differ by multiples of `nearest`, into the first of
   // them. All threads of the block call this.
   template <class Merge>
   __device__ __forceinline__ Moments merged(Moments mine, int nearest, Merge merge) const {
+    if ((1 << shift) <= nearest) return mine;
     Moments* const all = reinterpret_cast<Moments*>(shared_memory()) + threadIdx.x;
 #pragma unroll 1
     for (int distance = (1 << shift) / 2; distance >= nearest; distance /= 2) {
