@@ -16,7 +16,8 @@ namespace pynorm::cpu::PYNORM_ISA {
 // A loop body takes a lane count, so it is written once: Full, or an int for the first few lanes.
 struct Full {};
 
-// A row's last vector, moved back so that all its lanes are in the row. Only the last are `fresh`.
+// A row's last vector, loaded so that it ends where the row does and overlaps the one before it.
+// Only its last `fresh` lanes are new.
 struct Overlapping : Full {
   int fresh;
 };
