@@ -188,12 +188,16 @@ def shape_of(str name, array):
     return tuple([view.shape[axis] for axis in range(view.ndim)])
 
 
-def shares_memory(a, b):
+def shares_memory(a, b, str name="x"):
+    """`name` is that of the operand b."""
     cdef native.Array first, second
     cdef _Viewer viewer = _Viewer.__new__(_Viewer)
     viewer.follow(a, b)
     viewer.read("out", a, &first)
-    viewer.read("x", b, &second)
+    if name in ("where", "segments"):
+        viewer.read_selector(name, b, &second, name == "where")
+    else:
+        viewer.read(name, b, &second)
     return native.overlap(first, second)
 
 

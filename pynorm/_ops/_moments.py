@@ -56,7 +56,8 @@ class Moments:
         with np.errstate(all="ignore"):
             if origin.eps_mode == "max":
                 return Stats(None, _as_array(1 / (self.var**0.5).clip(origin.eps, None)))
-            return Stats(self.mean, _as_array(1 / (self.var + origin.eps) ** 0.5))
+            mean = None if self.mean is None else _as_array(self.mean + 0)  # a copy
+            return Stats(mean, _as_array(1 / (self.var + origin.eps) ** 0.5))
 
     def __add__(self, other: "Moments") -> "Moments":
         if not isinstance(other, Moments):
@@ -83,7 +84,7 @@ class Moments:
             count = moments.count
             place = f"{type(count).__name__} on {getattr(count, 'device', 'cpu')}"
             shape = tuple(count.shape)
-            return Origin(*moments._origin)._asdict() | {"shape": shape, "arrays": place}
+            return Origin(*moments._origin)._asdict() | {"shape": shape, "kind of array": place}
 
         theirs = traits(other)
         for name, mine in traits(self).items():

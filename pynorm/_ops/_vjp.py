@@ -10,6 +10,7 @@ from pynorm._binding._results import Array
 
 _FORWARD_ONLY = {"x", "residual", "out", "return_stats", "scale", "block", "stats"}
 _FORWARD_ONLY |= {"running_mean", "running_var", "momentum", "unbiased"}
+_READ_AGAIN = ("x", "weight", "bias", "skip", "gate", "where", "segments")
 
 
 def backward_arguments(forward_arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,9 +59,11 @@ def vjp(
 def _check_nothing_is_lost(arguments: Mapping[str, Any], adds_residual: bool) -> None:
     out = arguments.get("out")
     for output in out if isinstance(out, (tuple, list)) else (out,):
-        for name in (
-            ("weight", "bias") if adds_residual else ("x", "weight", "bias", "skip", "gate")
-        ):
+        for name in ("weight", "bias") if adds_residual else _READ_AGAIN:
             needed = arguments.get(name)
-            if output is not None and needed is not None and _core.shares_memory(output, needed):
+            if (
+                output is not None
+                and needed is not None
+                and _core.shares_memory(output, needed, name)
+            ):
                 raise ValueError(f"out overlaps {name}, which the pullback needs; use another out")

@@ -124,5 +124,5 @@ class Link:
 
     def _layer(self, values: int) -> Layer:
         if self.is_masked:  # a count and two more for each channel
-            return Layer(f"{self.key} (with where)", values // 3, self.backward)
+            return Layer(self.key, values // 3, self.backward, True)
         return Layer(self.key, values // 2, self.backward)  # a count, then two for each channel

@@ -25,7 +25,7 @@ Values: TypeAlias = NDArray[np.float64]
 AllGather: TypeAlias = Callable[[Bytes], Bytes]
 
 _KEY_BYTES = 51  # of the key's end, for error messages; the checksum covers all of it
-_HEADER = struct.Struct(f"<qI?{_KEY_BYTES}s")
+_HEADER = struct.Struct(f"<qIB{_KEY_BYTES}s")
 HEADER_BYTES = _HEADER.size
 
 
@@ -35,27 +35,32 @@ class Layer(NamedTuple):
     key: str
     channels: int
     backward: bool
+    is_masked: bool = False
 
     def header(self) -> bytes:
         key = self.key.encode(errors="backslashreplace")
-        return _HEADER.pack(self.channels, zlib.crc32(key), self.backward, key[-_KEY_BYTES:])
+        flags = self.backward + 2 * self.is_masked
+        return _HEADER.pack(self.channels, zlib.crc32(key), flags, key[-_KEY_BYTES:])
 
     @classmethod
     def from_header(cls, header: bytes) -> "Layer":
-        channels, checksum, backward, padded = _HEADER.unpack(header)
+        channels, checksum, flags, padded = _HEADER.unpack(header)
         end = padded.rstrip(b"\0")
         start = "" if zlib.crc32(end) == checksum else f"[{checksum:08x}]..."
-        return cls(start + end.decode(errors="replace"), channels, backward)
+        return cls(start + end.decode(errors="replace"), channels, bool(flags & 1), bool(flags & 2))
 
     def __str__(self) -> str:
         direction = "backward" if self.backward else "forward"
-        return f"the {direction} pass of key {self.key!r} with {self.channels} channels"
+        mask = " and a `where`" if self.is_masked else ""
+        return f"the {direction} pass of key {self.key!r} with {self.channels} channels{mask}"
 
 
 def disagreement(rank: int, layer: Layer, other_rank: int, other: Layer) -> CommunicatorError:
     return CommunicatorError(
         f"the ranks disagree: rank {rank} is in {layer}, but rank {other_rank} is in {other}. "
         "Every rank must call the same layers, with the same keys, in the same order"
+        + ", and all or none with `where`"
+        * (layer.is_masked != other.is_masked)
     )
 
 

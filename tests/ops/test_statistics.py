@@ -112,6 +112,27 @@ def test_offsets_of_either_width_and_any_stride(backend, dtype):
     verify(backend, operator, arguments, dy)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((40000, 2), 0), ((2, 40000), 1), ((9000, 2, 3), (0, 2))]
+)
+def test_equal_small_terms_after_a_large_one(backend, shape, axis):
+    """Their rounding errors all have one sign."""
+    x = np.full(shape, 0.1)
+    x.flat[:2] = 1.7
+    verify(backend, "layer_norm", {"x": x, "axis": axis, "eps": 0.5 / x.size, "where": x > 0}, x)
+
+
+def test_a_constant_whose_square_overflows(backend):
+    found = pynorm.moments(pynorm.layer_norm, backend.upload(np.full(9, 1e200)))
+    assert (backend.download(found.mean), backend.download(found.var)) == (1e200, 0)
+
+
+def test_vjp_keeps_its_mask_from_being_overwritten():
+    out = np.zeros((6, 4))
+    with pytest.raises(ValueError, match="out overlaps where"):
+        pynorm.vjp(pynorm.layer_norm, X, where=out.view(bool)[:, :4], out=out)
+
+
 def test_lists_serve_as_masks_and_offsets():
     y = pynorm.instance_norm(
         [[1.0], [3], [9], [5], [0]],
@@ -236,7 +257,7 @@ def test_moments_of_tensors_stay_tensors():
     x, where = torch.tensor([[1.0, 3.0, 9.0]]), torch.tensor([True, True, False])
     total = sum(pynorm.moments(pynorm.layer_norm, x + n, where=where, eps=4) for n in (0, 4))
     assert [each.item() for each in (total.count, total.var, *total.stats)] == [4, 5, 4, 1 / 3]
-    with pytest.raises(ValueError, match="arrays is"):
+    with pytest.raises(ValueError, match="kind of array is"):
         total + pynorm.moments(pynorm.layer_norm, x.numpy(), eps=4)
     with pytest.raises(TypeError, match=r"where has dtype torch\.uint8, but must be boolean"):
         pynorm.layer_norm(x, where=where.byte())

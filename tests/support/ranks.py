@@ -105,8 +105,11 @@ def results_of(comms, function):
 class Layer:
     """A small layer whose input depends on the rank, and which shows whether it was updated."""
 
-    def __init__(self, comm, key="bn", channels=3, upload=np.asarray, download=np.asarray):
+    def __init__(
+        self, comm, key="bn", channels=3, upload=np.asarray, download=np.asarray, mask=None
+    ):
         self.options, self.download = {"comm": comm, "key": key, "training": True}, download
+        self.options["where"] = None if mask is None else upload(np.array([mask]))
         self.x = upload(np.full((2, channels), float(comm.rank)))
         self.out = upload(np.full((2, channels), 7.0))
         self.running = {
@@ -138,6 +141,7 @@ DISAGREEMENTS = [
     ({"channels": 2}, "forward", "forward pass of key 'bn' with 2 channels"),
     ({"channels": 0}, "forward", "forward pass of key 'bn' with 0 channels"),
     ({"channels": 5000}, "forward", "forward pass of key 'bn' with 5000 channels"),
+    ({"mask": True}, "forward", "forward pass of key 'bn' with 3 channels and a `where`"),
     ({}, "backward", "backward pass of key 'bn' with 3 channels"),
 ]
 

@@ -1,4 +1,6 @@
 // The steps of the general kernels' two directions, between the sums of cells and their results.
+#include <cmath>
+
 #include "cpu/runtime/caching.h"
 #include "cpu/runtime/drivers.h"
 #include "general_schedule.h"
@@ -107,7 +109,7 @@ class ForwardJob : Job {
     for (int64_t i = 0; i < cells; ++i) {
       const double mean = first[i] / std::max(count[i], 1.0), excess = first[i] * mean;
       const double m2 = second[i] - excess;
-      centre[i] = excess > spare * m2 ? mean : 0;
+      centre[i] = excess <= spare * m2 || !std::isfinite(mean) ? 0 : mean;
       first[i] = mean, second[i] = m2;
     }
     for (int64_t i = 0; i < cells && far == 0; ++i) far = centre[i];

@@ -22,18 +22,20 @@ Split in_groups(int64_t total, int64_t most, int64_t group) {
 GeneralUnits::GeneralUnits(const GeneralProblem& problem) : walk_(*problem.walk) {
   const int64_t sets = walk_.sets.count(), rows = walk_.rows.count(), width = walk_.columns.length;
   const int64_t fitting = kPartValues / std::max<int64_t>(rows * width, 1);
+  // Rounding errors add up in a long sum, and float64 data has no spare bits for them.
+  const int64_t most_terms = problem.x.dtype == DType::float64 ? 256 : kPartValues;
   if (walk_.across) {
     strips_ = in_groups(width, kUsualCells, problem.group);
     sets_ = in_groups(sets, std::min(fitting, kUsualCells / width), 1);
-    rows_per_part_ = std::max(kPartValues / strips_.length, kLeastRows);
+    rows_per_part_ = std::clamp(kPartValues / strips_.length, kLeastRows, most_terms);
   } else {
     const int64_t wanted = std::max(fitting, rows > 1 ? kLeastRun / width : 0);
     strips_ = {width, width, 1};
     sets_ = in_groups(sets, std::min(wanted, kUsualCells), problem.group);
     // Parts do not depend on the other statistics, so a row has the same bits in any batch.
-    const int64_t share = std::max<int64_t>(kPartValues / problem.group, kUsualCells);
+    const int64_t share = std::clamp(kPartValues / problem.group, kUsualCells, 8 * most_terms);
     along_ = Split::into(width, share, kGrain);
-    rows_per_part_ = std::max<int64_t>(share / along_.length, 1);
+    rows_per_part_ = std::clamp<int64_t>(share / along_.length, 1, most_terms / 2);
   }
   values = rows * width * (problem.segments.data ? 1 : sets);
   if (problem.segments.data) read_offsets(problem.segments), gather_segments();
