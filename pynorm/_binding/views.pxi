@@ -42,7 +42,9 @@ cdef class _Viewer(_Site):
             _view_numpy(array, view)
         return array
 
-    cdef int read_selector(self, str name, object array, native.Array* view, bint is_mask) except -1:
+    cdef int read_selector(
+        self, str name, object array, native.Array* view, bint is_mask
+    ) except -1:
         """A mask, or offsets."""
         library = _library_of(array)
         if library is None:
