@@ -20,12 +20,19 @@ Ranks: TypeAlias = tuple[tuple[Hashable, int], ...]
 
 Y, TOTAL, SCALE, MEAN, RSTD = "y", "total", "scale", "mean", "rstd"
 RUNNING = ("running_mean", "running_var")
+# These select each statistic's values. A mask has all the axes of x, some with a length of 1.
+SELECTORS = WHERE, SEGMENTS = "where", "segments"
 MESSAGES = "messages"  # of a synchronized batch norm: one rank's as a result, everyone's as input
 
 _FORWARD, _BACKWARD = (
     _core.table(backward) | {MESSAGES: OperandRow(_core.XLA_MESSAGES_ROW, "messages", True, None)}
     for backward in (False, True)
 )
+
+
+def selectors(inputs: Arrays) -> Arrays:
+    """What every call on the same x must be given too."""
+    return {name: inputs[name] for name in SELECTORS if name in inputs}
 
 
 def _as_words(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
@@ -41,6 +48,13 @@ def _with_lengths(arrays: _Described, replacements: Mapping[Any, Any]) -> _Descr
         name: (dtype, tuple(replacements.get(length, length) for length in shape))
         for name, (dtype, shape) in arrays.items()
     }
+
+
+def _with_more_offsets(arrays: _Described, more: int) -> _Described:
+    if SEGMENTS not in arrays:
+        return arrays
+    dtype, shape = arrays[SEGMENTS]
+    return {**arrays, SEGMENTS: (dtype, tuple(length + more for length in shape))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +110,10 @@ class Call:
         """The results' shapes and dtypes. Bad arguments raise what they do in a plain call."""
         x = inputs["x"]
         leading = x.shape[: self.repeats]
-        if MESSAGES in self.results:  # a count, and two values per channel
-            (channel_axis,) = self.parameter_axes(x.ndim)
-            return {MESSAGES: _as_words((*leading, 1 + 2 * x.shape[channel_axis]))}
+        if MESSAGES in self.results:  # the counts, and two values per channel
+            channels = x.shape[self.parameter_axes(x.ndim)[0]]
+            counts = channels if WHERE in inputs and channels != 0 else 1
+            return {MESSAGES: _as_words((*leading, counts + 2 * channels))}
         traced = {
             name: ("float64", array.shape[self.repeats : -1])
             if name in (MEAN, RSTD)
@@ -118,11 +133,12 @@ class Call:
 
     def _ask_the_core(self, inputs: _Described, is_synchronized: bool) -> _Described:
         """It gets a number for each symbolic length. The handler checks the real ones later."""
+        inputs = _with_more_offsets(inputs, -1)  # the statistics' length is the one to number
         lengths = dict.fromkeys(length for _, shape in inputs.values() for length in shape)
         step = max(self.stages.groups * (self.stages.block or 1), 1)
         unused = (number for number in itertools.count(2 * step, step) if number not in lengths)
         numbers = dict(zip(filter(jax.export.is_symbolic_dim, lengths), unused, strict=False))
-        given = _with_lengths(inputs, numbers)
+        given = _with_more_offsets(_with_lengths(inputs, numbers), 1)
         try:
             found = _core.describe(self.norm, self.backward, given, self.results, is_synchronized)
         except ValueError as error:
@@ -141,9 +157,9 @@ class Call:
         if result == TOTAL:
             return inputs - {"x", "residual"}
         if result in RUNNING:
-            return inputs - {"x", MESSAGES, result}
+            return inputs - {"x", WHERE, MESSAGES, result}
         if result in (MEAN, RSTD):
-            used = {"x", "residual", MESSAGES, *["gate"] * stages.gate_first}
+            used = {"x", "residual", *SELECTORS, MESSAGES, *["gate"] * stages.gate_first}
             return inputs - (used if self.norm.training else set(RUNNING))
         if not self.backward:
             return set(RUNNING) if self.norm.training else set()
@@ -151,7 +167,9 @@ class Call:
             return set() if stages.activation else {"bias", "skip"}
         if stages.activation or result == "dgate":
             return {"dtotal"}
-        return {"dtotal", "weight", "bias", "skip"} if result == "dweight" else inputs - {"dy"}
+        if result == "dweight":
+            return {"dtotal", "weight", "bias", "skip"}
+        return inputs - {"dy", *SELECTORS}
 
     def parameter_axes(self, ndim: int) -> list[int]:
         """The axes of an x of `ndim` that a parameter has, unless it has more."""
@@ -170,4 +188,5 @@ class Call:
 
     def _own_axes(self, name: str, own_ndim: int, x_ndim: int) -> list[int | None]:
         axes = _core.axes_in_x(self.norm, self.backward, name, x_ndim - self.repeats, own_ndim)
-        return [None if a is None or a == _core.GROUPS else self.repeats + a for a in axes]
+        apart = _core.GROUPS, _core.OFFSETS
+        return [None if a is None or a in apart else self.repeats + a for a in axes]

@@ -24,6 +24,8 @@ def group_norm(
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
     """Normalizes each sample's groups of adjacent channels. See `pynorm.group_norm`.
@@ -41,7 +43,8 @@ def group_norm(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    return forward(norm, (Y,), x, weight=weight, bias=bias, skip=skip)[Y]
+    others = {"weight": weight, "bias": bias, "skip": skip}
+    return forward(norm, (Y,), x, **others, where=where, segments=segments)[Y]
 
 
 def instance_norm(
@@ -55,6 +58,8 @@ def instance_norm(
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
     """Normalizes each sample's channels. See `pynorm.instance_norm`.
@@ -71,7 +76,8 @@ def instance_norm(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    return forward(norm, (Y,), x, weight=weight, bias=bias, skip=skip)[Y]
+    others = {"weight": weight, "bias": bias, "skip": skip}
+    return forward(norm, (Y,), x, **others, where=where, segments=segments)[Y]
 
 
 def batch_norm(
@@ -89,6 +95,7 @@ def batch_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     skip: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Any:
     """Normalizes each channel over the batch. See `pynorm.batch_norm`.
@@ -111,7 +118,7 @@ def batch_norm(
         negative_slope=negative_slope,
     )
     running = {"running_mean": running_mean, "running_var": running_var}
-    return _batch_norm(norm, x, training, running, weight=weight, bias=bias, skip=skip)
+    return _batch_norm(norm, x, training, running, weight=weight, bias=bias, skip=skip, where=where)
 
 
 def sync_batch_norm(
@@ -130,6 +137,7 @@ def sync_batch_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     skip: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Any:
     """This rank's part of what `batch_norm` gives on the samples of all ranks along `axis_name`.
@@ -156,7 +164,7 @@ def sync_batch_norm(
         negative_slope=negative_slope,
     )
     running = {"running_mean": running_mean, "running_var": running_var}
-    others = {"weight": weight, "bias": bias, "skip": skip, "axis_name": axis_name}
+    others = {"weight": weight, "bias": bias, "skip": skip, "where": where, "axis_name": axis_name}
     return _batch_norm(norm, x, training, running, **others)
 
 

@@ -20,7 +20,18 @@ from jax.interpreters import ad, batching, mlir
 
 from pynorm import _core
 from pynorm.jax import _formula
-from pynorm.jax._call import MEAN, MESSAGES, RSTD, SCALE, TOTAL, Arrays, Call, Y
+from pynorm.jax._call import (
+    MEAN,
+    MESSAGES,
+    RSTD,
+    SCALE,
+    SELECTORS,
+    TOTAL,
+    Arrays,
+    Call,
+    Y,
+    selectors,
+)
 from pynorm.jax._primitive import may_be_partitioned, norm_p, run
 from pynorm.jax._ranks import with_messages
 from pynorm.jax._sharding import resharded
@@ -53,10 +64,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, names: 
     return [results[name] for name in zeros], [moved.get(*each) for each in zeros.items()]
 
 
-def _standardized(call: Call, x: jax.Array) -> jax.Array:
+def _standardized(call: Call, inputs: Arrays, x: jax.Array) -> jax.Array:
     plain = Call(call.stages.plain, (Y,), stages=call.stages.without_any(), ranks=call.ranks)
     # Always with its statistics, so that XLA finds all such calls to be the same one.
-    return _on_all_ranks(_with_statistics(plain), {"x": x})[Y]
+    return _on_all_ranks(_with_statistics(plain), {"x": x, **selectors(inputs)})[Y]
 
 
 def _with_statistics(call: Call) -> Call:
@@ -66,7 +77,7 @@ def _with_statistics(call: Call) -> Call:
 
 def _is_plain(call: Call, inputs: Arrays) -> bool:
     """Whether it only standardizes, in one dtype of 32 bits or more."""
-    full = {name: array for name, array in inputs.items() if name not in (MEAN, RSTD)}
+    full = {name: array for name, array in inputs.items() if name not in (MEAN, RSTD, *SELECTORS)}
     return (
         call.options == call.stages.plain
         and call.norm.training
@@ -77,7 +88,8 @@ def _is_plain(call: Call, inputs: Arrays) -> bool:
 
 
 def _by_formula(call: Call, inputs: Arrays, learned: Arrays) -> jax.Array:
-    return _formula.result(call, {**inputs, **learned}, functools.partial(_standardized, call))
+    standardize = functools.partial(_standardized, call, inputs)
+    return _formula.result(call, {**inputs, **learned}, standardize)
 
 
 def _as_typed(array: jax.Array, kind: Any) -> jax.Array:
@@ -228,32 +240,40 @@ def _plain_backward_tangents(call: Call, inputs: Arrays, varied: Arrays, dx: jax
         return _tangents(call, saved, {"x": values}, {Y: x})[Y]
 
     def like_x(values: jax.Array) -> jax.Array:
-        return _as_typed(values, jax.typeof(x))
+        return _formula.masked(_as_typed(values, jax.typeof(x)), inputs)
 
     if "x" not in varied:
         return {"dx": times_jacobian(like_x(varied["dy"]))}
-    w, standard = varied["x"], _standardized(call, x)
-    rstd = _rstd_of(call, x, _formula.unclamped_rstd(call, inputs[RSTD], x))
+    w, standard = _formula.masked(varied["x"], inputs), _standardized(call, inputs, x)
+    rstd = _rstd_of(call, x, _formula.unclamped_rstd(call, inputs, x), selectors(inputs))
 
     def factor(values: jax.Array) -> jax.Array:
-        return -rstd * _formula.average(call, values)
+        return -rstd * _formula.average(call, values, inputs)
 
     direction = factor(standard * like_x(inputs["dy"])) * w
     direction = direction + like_x(varied["dy"]) if "dy" in varied else direction
-    return {"dx": times_jacobian(direction) + factor(standard * w) * dx + factor(w * dx) * standard}
+    moved = times_jacobian(direction) + factor(standard * w) * dx + factor(w * dx) * standard
+    return {"dx": _formula.masked(moved, inputs)}
 
 
-def _rstd_of(call: Call, x: jax.Array, rstd: jax.Array) -> jax.Array:
+def _rstd_of(call: Call, x: jax.Array, rstd: jax.Array, chosen: Arrays) -> jax.Array:
     """The same rstd, as a function of x for the next derivative."""
-    return _rstd_p.bind(x, rstd, call=call, types=(jax.typeof(rstd),))[0]
+    types = (jax.typeof(rstd),)
+    return _rstd_p.bind(x, rstd, *chosen.values(), call=call, names=tuple(chosen), types=types)[0]
 
 
-def _rstd_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, types: Any) -> Any:
-    def tangent(call: Call, x: jax.Array, rstd: jax.Array, w: jax.Array) -> jax.Array:
-        return -rstd * (rstd * _formula.average(call, _standardized(call, x) * w))
+def _rstd_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, names: Any, **_: Any
+) -> Any:
+    def tangent(
+        call: Call, x: jax.Array, rstd: jax.Array, w: jax.Array, chosen: Arrays
+    ) -> jax.Array:
+        products = _standardized(call, chosen, x) * _formula.masked(w, chosen)
+        return -rstd * (rstd * _formula.average(call, products, chosen))
 
-    rstd, w = _rstd_of(call, *primals), ad.instantiate_zeros(tangents[0])
-    return [rstd], [for_each_repeat(call, tangent)(primals[0], rstd, w)]
+    x, chosen = primals[0], dict(zip(names, primals[2:], strict=True))
+    rstd, w = _rstd_of(call, x, primals[1], chosen), ad.instantiate_zeros(tangents[0])
+    return [rstd], [for_each_repeat(call, tangent)(x, rstd, w, chosen)]
 
 
 def _primitive(name: str, evaluate: Callable[..., Any], jvp: Callable[..., Any]) -> Primitive:
@@ -269,7 +289,7 @@ def _primitive(name: str, evaluate: Callable[..., Any], jvp: Callable[..., Any])
 
 ad.primitive_jvps[norm_p] = _jvp
 ad.primitive_transposes[norm_p] = _backward_transpose
-_rstd_p = _primitive("pynorm_rstd", lambda x, rstd, **_: [rstd], _rstd_jvp)
+_rstd_p = _primitive("pynorm_rstd", lambda x, rstd, *_, **__: [rstd], _rstd_jvp)
 _tangent_p = _primitive("pynorm_tangent", _evaluate, _tangent_jvp)
 ad.primitive_transposes[_tangent_p] = _transpose
 may_be_partitioned(_tangent_p)

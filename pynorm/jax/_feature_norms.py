@@ -21,6 +21,7 @@ def layer_norm(
     weight_offset: float = 0.0,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    where: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
     """y = (x - mean) * rstd * weight + bias, over `axis`. See `pynorm.layer_norm`.
@@ -37,7 +38,7 @@ def layer_norm(
         activation=activation,
         negative_slope=negative_slope,
     )
-    return forward(norm, (Y,), x, weight=weight, bias=bias)[Y]
+    return forward(norm, (Y,), x, weight=weight, bias=bias, where=where)[Y]
 
 
 def rms_norm(
@@ -50,6 +51,7 @@ def rms_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     bias: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
     """y = x * rstd * (weight + weight_offset) + bias, over `axis`. See `pynorm.rms_norm`.
@@ -66,7 +68,7 @@ def rms_norm(
         activation=activation,
         negative_slope=negative_slope,
     )
-    return forward(norm, (Y,), x, weight=weight, bias=bias)[Y]
+    return forward(norm, (Y,), x, weight=weight, bias=bias, where=where)[Y]
 
 
 def l2_normalize(
@@ -75,6 +77,7 @@ def l2_normalize(
     axis: Axis = -1,
     eps: float = 1e-10,
     eps_mode: EpsMode = "add",
+    where: ArrayLike | None = None,
     dtype: DType = None,
 ) -> Array:
     """x with unit length over `axis`. See `pynorm.l2_normalize`.
@@ -83,7 +86,7 @@ def l2_normalize(
     Array([0., 1.], dtype=float32)
     """
     norm = Norm("l2", eps, axis=axis, eps_mode=eps_mode, dtype=dtype)
-    return forward(norm, (Y,), x)[Y]
+    return forward(norm, (Y,), x, where=where)[Y]
 
 
 def add_layer_norm(

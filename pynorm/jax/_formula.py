@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pynorm.jax._call import MEAN, RSTD, Arrays, Call
+from pynorm.jax import _segments
+from pynorm.jax._call import MEAN, RSTD, SEGMENTS, WHERE, Arrays, Call, selectors
 from pynorm.jax._sharding import replicated, sharded_along
 
 
@@ -41,10 +42,17 @@ def wide_dtype(arrays: Iterable[jax.Array]) -> Any:
     return jnp.float64 if any(each.dtype == jnp.float64 for each in arrays) else jnp.float32
 
 
+def masked(values: jax.Array, inputs: Arrays) -> jax.Array:
+    """With 0 where a mask leaves a value out. It comes before any product, since 0 * NaN is NaN."""
+    if WHERE not in inputs:
+        return values
+    return jnp.where(sharded_along(inputs[WHERE], values), values, 0)
+
+
 def result(call: Call, inputs: Arrays, standardize: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """y, unrounded, from the inputs of a backward call."""
     stages, wide = call.stages, wide_dtype(inputs.values())
-    x = inputs["x"].astype(wide)
+    x = masked(inputs["x"].astype(wide), inputs)
 
     def operand(name: str) -> jax.Array:
         return along_x(call, name, inputs[name].astype(wide), x)
@@ -53,7 +61,7 @@ def result(call: Call, inputs: Arrays, standardize: Callable[[jax.Array], jax.Ar
     if call.norm.training:
         z = standardize(x * gate if stages.gate_first else x)
     else:
-        mean, rstd = (statistic(call, inputs[name], x) for name in (MEAN, RSTD))
+        mean, rstd = (statistic(call, name, inputs, x) for name in (MEAN, RSTD))
         z = ((x.astype(float) - mean) * rstd).astype(wide)
     if "weight" in inputs:
         z = z * (operand("weight") + stages.weight_offset)
@@ -61,7 +69,7 @@ def result(call: Call, inputs: Arrays, standardize: Callable[[jax.Array], jax.Ar
         z = z + operand(name) if name in inputs else z
     if "gate" in inputs and not stages.gate_first:
         return z * gate
-    return _activated(z, stages.activation, stages.negative_slope)
+    return masked(_activated(masked(z, inputs), stages.activation, stages.negative_slope), inputs)
 
 
 def along_x(call: Call, name: str, array: jax.Array, x: jax.Array) -> jax.Array:
@@ -85,10 +93,17 @@ def _axes_of_statistics(call: Call, ndim: int) -> list[int]:
     return [call.parameter_axes(ndim)[0] if a is None else a for a in call.statistics_axes(ndim)]
 
 
-def statistic(call: Call, words: jax.Array, x: jax.Array) -> jax.Array:
+def _spread(call: Call, statistics: jax.Array, inputs: Arrays, x: jax.Array) -> jax.Array:
+    if SEGMENTS in inputs:
+        statistics = _segments.spread(statistics, inputs[SEGMENTS], x.shape[0])
+    return along_x(call, RSTD, statistics, x)
+
+
+def statistic(call: Call, name: str, inputs: Arrays, x: jax.Array) -> jax.Array:
     """The kernels' mean or rstd in JAX's widest float, for x to broadcast against."""
+    words = inputs[name]
     if jax.dtypes.canonicalize_dtype(float) == jnp.float64:
-        return along_x(call, RSTD, jax.lax.bitcast_convert_type(words, jnp.float64), x)
+        return _spread(call, jax.lax.bitcast_convert_type(words, jnp.float64), inputs, x)
     # The float32 with the same sign and exponent, and the first 23 bits of the fraction.
     low, high = words[..., 0], words[..., 1]
     exponent = (high >> 20 & 0x7FF).astype(jnp.int32) - (1023 - 127)
@@ -96,24 +111,37 @@ def statistic(call: Call, words: jax.Array, x: jax.Array) -> jax.Array:
     size = jnp.where(exponent <= 0, 0, jax.lax.bitcast_convert_type(bits, jnp.float32))
     size = jnp.where(exponent >= 255, jnp.inf, size)
     size = jnp.where((high & 0x7FFFFFFF) > 0x7FF00000, jnp.nan, size)
-    return along_x(call, RSTD, jnp.where(high >> 31 == 1, -size, size), x)
+    return _spread(call, jnp.where(high >> 31 == 1, -size, size), inputs, x)
 
 
-def unclamped_rstd(call: Call, words: jax.Array, x: jax.Array) -> jax.Array:
+def unclamped_rstd(call: Call, inputs: Arrays, x: jax.Array) -> jax.Array:
     """With 0 where an L2 norm is clamped, since rstd is a constant there."""
-    rstd = statistic(call, words, x).astype(x.dtype)
+    rstd = statistic(call, RSTD, inputs, x).astype(x.dtype)
+    if WHERE in inputs:  # that of no values may be infinite
+        rstd = jnp.where(sharded_along(inputs[WHERE], x), rstd, 0)
     if not call.stages.least_norm:
         return rstd
     return jnp.where(rstd * call.stages.least_norm >= 1 - 2 * jnp.finfo(x.dtype).eps, 0, rstd)
 
 
-def average(call: Call, values: jax.Array) -> jax.Array:
+def average(call: Call, values: jax.Array, inputs: Arrays) -> jax.Array:
     """Over the values of each statistic, on every rank. An L2 norm takes their sum."""
+    means = _reduced(call, values, inputs)
+    if selectors(inputs) and call.operator != "l2":
+        weights = _reduced(call, jnp.ones_like(values), inputs)
+        means = means / jnp.where(weights > 0, weights, 1)
+    return _spread(call, means, inputs, values)
+
+
+def _reduced(call: Call, values: jax.Array, inputs: Arrays) -> jax.Array:
+    """The average if every value counts and there are no segments, or else a multiple of it."""
     kept = _axes_of_statistics(call, values.ndim)
     reduce = jnp.sum if call.operator == "l2" else jnp.mean
-    means = reduce(values, [axis for axis in range(values.ndim) if axis not in kept])
+    means = reduce(
+        masked(values, inputs), [axis for axis in range(values.ndim) if axis not in kept]
+    )
     if call.operator == "group" and 0 not in means.shape:
         means = replicated(means).reshape(means.shape[0], call.stages.groups, -1).mean(-1)
     for name, size in call.ranks:
         means = jax.lax.psum(means, name) / size
-    return along_x(call, RSTD, means, values)
+    return _segments.sums(means, inputs[SEGMENTS]) if SEGMENTS in inputs else means

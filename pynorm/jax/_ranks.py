@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import jax
 import jax.numpy as jnp
 
-from pynorm.jax._call import MESSAGES, Arrays, Call, Ranks
+from pynorm.jax._call import MESSAGES, Arrays, Call, Ranks, selectors
 
 
 def ranks_along(axis_name: Hashable) -> Ranks:
@@ -17,7 +17,7 @@ def with_messages(
     run: Callable[[Call, Arrays], Arrays], call: Call, inputs: Arrays, ranks: Ranks
 ) -> dict[str, jax.Array]:
     """The inputs, and every rank's message in their order."""
-    needed = inputs if call.backward else {"x": inputs["x"]}
+    needed = inputs if call.backward else {"x": inputs["x"], **selectors(inputs)}
     messages = run(call.but(results=(MESSAGES,)), needed)[MESSAGES][..., None, :, :]
     for name, size in reversed(ranks):
         is_mine = jnp.arange(size, dtype=jnp.int32) == jax.lax.axis_index(name)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from pynorm.jax._call import MESSAGES, Arrays, Call
+from pynorm.jax._call import MESSAGES, SEGMENTS, Arrays, Call
 from pynorm.jax._handlers import call_handler
 from pynorm.jax._ranks import ranks_along, with_messages
 
@@ -24,6 +24,8 @@ def _separable_axes(call: Call, inputs: Arrays, name: str, shape: Shape) -> list
     free: list[int | None] = [*range(call.repeats)]
     if MESSAGES not in (*inputs, *call.results):
         free += range(x.ndim) if call.operator == "batch" else call.statistics_axes(x.ndim)
+    if SEGMENTS in inputs:  # a sample may cross any cut between rows
+        free.remove(call.repeats)
     return [
         axis if axis is not None and axis in free and length == x.shape[axis] else None
         for axis, length in zip(call.axes_in_x(name, len(shape), x.ndim), shape, strict=True)

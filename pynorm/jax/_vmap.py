@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import batching
 
-from pynorm.jax._call import Arrays, Call
+from pynorm.jax._call import SEGMENTS, WHERE, Arrays, Call
 from pynorm.jax._primitive import norm_p, run
 
 _PER_SAMPLE = ("group", "instance")
@@ -34,12 +34,12 @@ def _of_each(axis: Any, call: Call, inputs: Arrays, mapped: dict[str, int]) -> d
         dim = mapped.get(name)
         return batching.bdim_at_front(inputs[name], dim, axis.size, axis.explicit_mesh_axis)
 
-    # A parameter stays shared by the examples unless they differ in it, or in its gradient.
+    # A parameter or mask stays shared unless the examples differ in it, or in its gradient.
     own = {*mapped, *(call.rows[name].model for name in call.results)}
     shared = {
         name: array
         for name, array in inputs.items()
-        if call.rows[name].rule in ("parameter", "one_scale") and name not in own
+        if call.rows[name].rule in ("parameter", "one_scale", "mask") and name not in own
     }
     each = {name: stacked(name) for name in inputs if name not in shared}
     if _can_join(call, each):
@@ -49,7 +49,7 @@ def _of_each(axis: Any, call: Call, inputs: Arrays, mapped: dict[str, int]) -> d
 
 
 def _can_join(call: Call, each: Arrays) -> bool:
-    if call.repeats or call.operator == "batch" or "fixed_scale" in each:
+    if call.repeats or call.operator == "batch" or each.keys() & {"fixed_scale", SEGMENTS}:
         return False
     if call.operator not in _PER_SAMPLE:
         return True
@@ -74,6 +74,8 @@ def _joined(call: Call, each: Arrays, shared: Arrays) -> dict[str, jax.Array]:
         return [1 + axis for axis in range(ndim) if axis not in present]
 
     inputs = {n: jnp.expand_dims(a, absent_axes(n)).squeeze(replaced) for n, a in each.items()}
+    if WHERE in shared and not replaced:
+        shared = {**shared, WHERE: shared[WHERE][None]}
     return {
         name: jnp.expand_dims(result, replaced).squeeze(absent_axes(call.rows[name].model or name))
         for name, result in run(call, {**inputs, **shared}).items()

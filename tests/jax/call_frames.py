@@ -13,7 +13,7 @@ from pynorm._binding._device import cuda_backend
 from pynorm.jax._handlers import attributes
 
 TYPES = {"int8": 2, "int64": 5, "uint32": 8, "float16": 10, "float32": 11, "float64": 12}
-TYPES |= {"bfloat16": 16, "float8_e4m3fn": 20}
+TYPES |= {"bfloat16": 16, "float8_e4m3fn": 20, "bool": 1, "int32": 4}
 FAILED = 1  # any address serves as an error
 
 

@@ -20,7 +20,9 @@ using namespace pynorm::xla::ffi;
 
 static_assert(kMajorVersion == XLA_FFI_API_MAJOR && kMinorVersion <= XLA_FFI_API_MINOR);
 
+SAME_VALUE(kPred, DataType_PRED);
 SAME_VALUE(kInt8, DataType_S8);
+SAME_VALUE(kInt32, DataType_S32);
 SAME_VALUE(kInt64, DataType_S64);
 SAME_VALUE(kUInt32, DataType_U32);
 SAME_VALUE(kFloat16, DataType_F16);

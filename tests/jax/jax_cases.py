@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support.cases import Case, dtypes_of
+from support.statistics_cases import packed
 
 import pynorm.jax
 from pynorm._verify import _accuracy
@@ -32,6 +33,17 @@ FORMS = [
     Case("instance_norm", IMAGES, options={"channel_axis": -1}),
     Case("batch_norm", IMAGES, options={"activation": "relu"}, extras=("skip",)),
     Case("batch_norm", IMAGES, options={"training": False}),
+]
+
+# Each way in which a mask or offsets meet x. What a mask leaves out is NaN in x, dy and skip.
+SELECTIONS = [
+    Case("layer_norm", ROWS, options={"activation": "silu"}, where_axes=(1, 2)),
+    Case("l2_normalize", ROWS, where_axes=(0, 2)),
+    Case("group_norm", IMAGES, options={"num_groups": 2, "eps": 0.0}, where_axes=(0, 1, 3)),
+    Case("batch_norm", IMAGES, options={"activation": "silu"}, extras=("skip",), where_axes=(0, 3)),
+    Case("batch_norm", IMAGES, options={"training": False}, where_axes=(1, 2)),
+    packed((3, 0, 0, 0, 5, 0, 0, 0), 6),  # as many segments as rows
+    packed((7, 0, 5), 6, 2, where_axes=(0, 1)),
 ]
 
 

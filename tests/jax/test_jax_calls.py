@@ -38,7 +38,7 @@ def test_every_forward_function_is_here_with_its_arguments():
     names = [name for name in pynorm.__all__ if name.endswith(("_norm", "_normalize"))]
     assert sorted(pynorm.jax.__all__) == sorted(names)
     for name in names:
-        plain = arguments(getattr(pynorm, name), "out", "return_stats", "comm", "key")
+        plain = arguments(getattr(pynorm, name), "out", "return_stats", "stats", "comm", "key")
         assert arguments(getattr(pynorm.jax, name), "axis_name") == plain
 
 
@@ -66,6 +66,16 @@ BAD_CALLS = [
     ("group_norm", {"num_groups": 2, "channel_axis": 0}),
     ("instance_norm", {"weight": np.ones((6, 5), np.float32)}),
     ("instance_norm", {"skip": X[:1]}),
+    ("layer_norm", {"where": X}),
+    ("layer_norm", {"where": np.ones(5, np.int32)}),
+    ("rms_norm", {"where": ONES > 0}),
+    ("l2_normalize", {"where": X[None] > 0}),
+    ("instance_norm", {"segments": np.array([0, 4])}),
+    ("instance_norm", {"x": X[0], "segments": np.float32([0, 6])}),
+    ("instance_norm", {"x": X[0], "segments": np.array([False, True])}),
+    ("instance_norm", {"x": X[0], "segments": np.array([[0, 6]])}),
+    ("instance_norm", {"x": X[0], "segments": np.array([0])}),
+    ("instance_norm", {"x": X[0], "segments": np.array([0, 6]), "weight": X[0]}),
     ("batch_norm", {"training": False}),
     ("batch_norm", {"training": True, "momentum": 2}),
     ("batch_norm", {"training": True, "running_mean": ONES[:5]}),

@@ -59,7 +59,10 @@ class Curved(Problem):
 
     def _difference(self, names):
         def at(step):
-            arrays = {name: array.astype(np.longdouble) for name, array in self.arrays.items()}
+            arrays = {
+                name: array if name in ("where", "segments") else array.astype(np.longdouble)
+                for name, array in self.arrays.items()
+            }
             arrays |= {
                 name: arrays[name] + step * self.direction[name].astype(float) for name in names
             }

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from call_frames import Runtime
-from jax_cases import FORMS, Problem, verify_ranks_of_a_vmap
+from jax_cases import FORMS, SELECTIONS, Problem, verify_ranks_of_a_vmap
 from support.cases import Case
 from support.stage_walk import BATCH, FEATURES, GROUPS, LEARNED, Path, on_each, walk
 
@@ -28,7 +28,7 @@ def xla(emulated, monkeypatch):
     assert (runtime.blocks, runtime.undestroyed) == ({}, 0)
 
 
-@pytest.mark.parametrize("case", FORMS, ids=str)
+@pytest.mark.parametrize("case", FORMS + SELECTIONS, ids=str)
 def test_kernels_run_on_xlas_device_and_stream(xla, case):
     problem = Problem(case)
     with emulator.launches() as launches:

@@ -2,14 +2,15 @@ import jax
 import pytest
 from jax_cases import Problem
 from support.fused_cases import FUSED_HARD_CASES, FUSED_REGIME_CASES
+from support.statistics_cases import STATISTICS_REPEATS
 from support.table import LAYOUT_CASES, TABLE
 
 # JAX's arrays have one layout. The plain hard cases and regimes show that XLA's threads serve.
-REPEATS = {str(case) for case in (*LAYOUT_CASES, *FUSED_HARD_CASES, *FUSED_REGIME_CASES)}
+REPEATS = {*map(str, LAYOUT_CASES + FUSED_HARD_CASES + FUSED_REGIME_CASES + STATISTICS_REPEATS)}
 DENSE = [
-    case.but(layout="c", other_layout=None, parameter_layout="c")
+    case.but(layout="c", other_layout=None, parameter_layout="c", where_layout="c")
     for case in TABLE
-    if str(case) not in REPEATS
+    if str(case) not in REPEATS and not case.given_stats
 ]
 CASES = {str(case): case for case in DENSE}
 PER_PROGRAM = 25  # compiling is most of the time, and is quicker for many calls at once
