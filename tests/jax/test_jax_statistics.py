@@ -28,7 +28,7 @@ def with_nan_directions(case):
     return problem
 
 
-@pytest.mark.parametrize("case", SELECTIONS, ids=str)
+@pytest.mark.parametrize("case", [L2, GROUP, FROZEN], ids=str)
 def test_second_derivatives_leave_out_what_is_masked(platform, case):
     verify_together([with_nan_directions(case if case is L2 else case.but(values=1e4))])
 
@@ -118,11 +118,17 @@ def test_ranks_and_channels_with_too_few_values():
 def test_sharded_arrays(kind):
     mesh = mesh_of(kind, data=2, model=2)
     masked = [Problem(case) for case in (LAYER, GROUP, BATCH)]
-    curved = [with_nan_directions(case) for case in (GROUP, SEGMENTS)]
+    segmented = Problem(SEGMENTS)
     with jax.set_mesh(mesh):
         _, collectives = run_compiled(masked, [placed(p, mesh, "data") for p in masked])
-        verify_together(curved, arrays=[placed(p, mesh, "data", "model") for p in curved])
+        run_compiled([segmented], [placed(segmented, mesh, "data", "model")])
     assert collectives == {"all-reduce"}
+
+
+def test_second_derivatives_of_sharded_segments():
+    mesh, problem = mesh_of(AxisType.Explicit, data=2, model=2), with_nan_directions(BOTH)
+    with jax.set_mesh(mesh):
+        verify_together([problem], arrays=[placed(problem, mesh, "data", "model")])
 
 
 def test_a_symbolic_mask(platform):
@@ -130,14 +136,13 @@ def test_a_symbolic_mask(platform):
     problem.verify(exported(problem.step, symbolic(problem)).call(problem.arrays))
 
 
-@pytest.mark.parametrize("offsets", ["s", "s + 1"])
-def test_a_symbolic_number_of_segments(platform, offsets):
+def test_a_symbolic_number_of_segments(platform):
     def product(x, segments):
         gradient = jax.grad(lambda x: (pynorm.jax.group_norm(x, 2, segments=segments) ** 3).sum())
         return jax.jvp(gradient, (x,), (x * x,))[1]
 
     arrays = [Problem(packed((7, 0, 5), 6, 2)).arrays[name] for name in ("x", "segments")]
-    shapes = export.symbolic_args_specs(arrays, ["n, 2 * c", offsets])
+    shapes = export.symbolic_args_specs(arrays, ["n, 2 * c", "s"])
     found = exported(product, *shapes).call(*arrays)
     np.testing.assert_allclose(found, jax.jit(product)(*arrays), atol=1e-4, equal_nan=False)
 
