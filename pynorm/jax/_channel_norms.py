@@ -43,7 +43,7 @@ def group_norm(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    others = {"weight": weight, "bias": bias, "skip": skip}
+    others: dict[str, Any] = {"weight": weight, "bias": bias, "skip": skip}
     return forward(norm, (Y,), x, **others, where=where, segments=segments)[Y]
 
 
@@ -76,7 +76,7 @@ def instance_norm(
         dtype=dtype,
         negative_slope=negative_slope,
     )
-    others = {"weight": weight, "bias": bias, "skip": skip}
+    others: dict[str, Any] = {"weight": weight, "bias": bias, "skip": skip}
     return forward(norm, (Y,), x, **others, where=where, segments=segments)[Y]
 
 

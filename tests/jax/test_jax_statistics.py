@@ -53,16 +53,17 @@ def test_third_derivatives_are_those_of_each_sample_alone(platform):
 
 
 def test_a_long_segment_keeps_its_digits(platform):
-    x = np.random.default_rng(0).choice(np.float32([-1, 1]), (2**20, 1))
+    both = np.random.default_rng(0).choice(np.float32([-1, 1]), (2, 2**18, 1))
 
-    def curvature(x, **segments):
+    def curvature(x, dy, **segments):
         def gradient(z):
-            return jax.vjp(functools.partial(pynorm.jax.instance_norm, **segments), z)[1](x + 1)[0]
+            return jax.vjp(functools.partial(pynorm.jax.instance_norm, **segments), z)[1](dy)[0]
 
         return jax.jvp(gradient, (x,), (x / 10,))[1].ravel()
 
-    found = jax.jit(curvature)(np.concatenate([x[:5], x]), segments=np.array([0, 5, 5 + len(x)]))
-    np.testing.assert_allclose(found[5:], jax.jit(curvature)(x.T[None]), atol=1e-5)
+    rows = np.concatenate([both[:, :5], both], 1)
+    found = jax.jit(curvature)(*rows, segments=np.array([0, 5, rows.shape[1]]))
+    np.testing.assert_allclose(found[5:], jax.jit(curvature)(*both.reshape(2, 1, 1, -1)), atol=1e-5)
 
 
 @pytest.mark.parametrize("case", [LAYER, GROUP.but(shape=(1, *IMAGES[1:])), BATCH, BOTH], ids=str)
