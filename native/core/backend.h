@@ -12,7 +12,7 @@ class Workspace;
 struct GeneralForward;
 struct GeneralBackward;
 
-// The gradient of a parameter that was repeated for the kernels.
+// Sums the gradient of a parameter that was repeated for the kernels over its repeats.
 struct MiddleSum {
   const double* from;  // (outer, count, inner)
   int64_t outer, count, inner;
@@ -67,7 +67,7 @@ class Workspace {
     return static_cast<T*>(take_bytes(count * sizeof(T)));
   }
 
-  // What is taken while one lives can be taken again after it.
+  // Memory that is taken while a Scope lives can be reused once the Scope ends.
   class Scope {
    public:
     explicit Scope(Workspace& workspace) : workspace_(workspace), taken_(workspace.taken_) {}

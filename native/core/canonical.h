@@ -12,7 +12,7 @@ void run_feature_norm(const Norm&, const Backward&, Stages, Staging&, Workspace&
 void run_channel_norm(const Norm&, const Forward&, Stages, Staging&, Workspace&);
 void run_channel_norm(const Norm&, const Backward&, Stages, Staging&, Workspace&);
 
-// As one problem of the operator's own family.
+// Runs the call as a single problem of the operator's own family.
 template <class Arrays>
 void run_whole(const Norm& norm, const Arrays& arrays, Stages stages, Workspace& workspace) {
   Staging staging(norm, Operands(arrays), arrays.outputs_are_blank, workspace);
@@ -24,28 +24,30 @@ void run_whole(const Norm& norm, const Arrays& arrays, Stages stages, Workspace&
   staging.finish();
 }
 
-// As a problem of the general kernels.
+// Runs the call on the general kernels.
 void run_general(const Norm&, const Forward&, Stages, Workspace&);
 void run_general(const Norm&, const Backward&, Stages, Workspace&);
 
-// A rank with no channels has only a count to send, but the others must learn that it has none.
+// A rank with no channels still joins the all-gather, with a count of zero, so that the other ranks
+// learn that it has no data.
 void exchange_nothing(Exchange*, Staging&, Workspace&);
 
-// Each of these says whether the call is one for it, and then has run it.
+// Each of these runs the call and returns true if its path applies, and otherwise returns false.
 bool run_in_other_family(const Norm&, const Forward&, Stages, Workspace&);
 bool run_in_other_family(const Norm&, const Backward&, Stages, Workspace&);
 bool run_in_pieces(const Norm&, const Forward&, Stages, Workspace&);
 bool run_in_pieces(const Norm&, const Backward&, Stages, Workspace&);
 
-// The scratch memory that the shapes of a feature norm's parameters would cost run_whole().
+// The scratch memory that run_whole() would need because of the shapes of a feature norm's
+// parameters.
 int64_t bytes_for_parameters(const Norm&, const Forward&, Workspace&);
 int64_t bytes_for_parameters(const Norm&, const Backward&, Workspace&);
 
-// What they may cost: a quarter of x, or a mebibyte.
+// The limit on that scratch memory: a quarter of x's size, and at least 1 MiB.
 inline int64_t scratch_budget(const Array& x) {
   return std::max<int64_t>(element_count(x) * size_of(x.dtype) / 4, 1 << 20);
 }
-// Of a value that is repeated in the weight, in the bias and in both float64 gradients.
+// The most scratch memory per repeated value: in the weight, the bias and both float64 gradients.
 constexpr int64_t kMostBytesPerRepeat = 32;
 
 }  // namespace pynorm

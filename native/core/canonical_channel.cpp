@@ -33,8 +33,8 @@ class ChannelLayout {
     if (shape.outer == 0 || shape.inner == 0) shape.outer = 0, shape.inner = 1;
   }
 
-  // Whether there is nothing to compute. An empty batch may still have `duties`: other ranks to
-  // meet, or running statistics to report.
+  // Whether there is nothing to compute. An empty batch may still have `duties`: an exchange with
+  // other ranks, or running statistics to report.
   bool is_trivial(bool duties) const {
     return shape.samples == 0 || shape.channels == 0 || (shape.outer == 0 && !duties);
   }

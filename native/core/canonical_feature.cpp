@@ -29,7 +29,8 @@ class FeatureLayout {
     outer_ = order.slice(0, first);
     inner_ = order.slice(last, order.size);
     reduced_ = order.among(axes_);
-    // Columns need the reduced axes to be neighbours, and share their parameters and their scale.
+    // The column kernels need adjacent reduced axes, one set of parameters for all columns of an
+    // outer index, and a y that is not quantized.
     const bool rows = inner_.size == 0 || inner_.among(axes_ | sets).size > 0 || is_quantized(norm);
     if (rows) split_rows(order.among(~axes_), sets);
     order_ = rows ? outer_.followed_by(inner_).followed_by(reduced_) : order;
@@ -91,8 +92,9 @@ class FeatureLayout {
   Order statistics;
 
  private:
-  // Outer takes as few axes as the spacing of rows allows, or those along which the parameters
-  // vary. If that would need x copied, it takes the axes outside those too, and the sets repeat.
+  // Splits the axes that are not reduced into outer and inner ones. The outer axes are as few as
+  // the rows' strides allow, or are those along which the parameters vary. If the latter would need
+  // a copy of x, the axes outside those become outer too, and the parameter sets are repeated.
   void split_rows(const Order& axes, AxisSet sets) {
     auto merge = [&](const Order& outer, const Order& inner) {
       return merged_stride(x_, outer) && merged_stride(x_, inner);

@@ -1,4 +1,4 @@
-// Any operator as a walk of the general kernels, in x's own memory order where that can be.
+// Describes any operator as a Walk for the general kernels, in x's own memory order if possible.
 #include <memory>
 
 #include "canonical.h"
@@ -53,14 +53,15 @@ class GeneralLayout {
   const uint8_t* mask(const Array& where) {
     if (!where) return nullptr;
     Array view = without_repeats(with_axes_of(x_, 0, where));
-    view.dtype = DType::int8;  // which a back end can copy
+    view.dtype = DType::int8;  // back ends can copy int8, but not boolean
     const Order order = order_.among(long_axes(view));
     const bool usable = order_.size == 0 || view.shape[innermost()] == 1 || is_usable(view);
     return static_cast<uint8_t*>(
         place(Slot::where, staging_.whole_input(view, usable, order)).data);
   }
 
-  // In float64. A channel norm's has a value for each cell of one sample, or of all.
+  // Stages a parameter in float64. In a channel norm it has a value for each cell, of one sample or
+  // of all samples.
   const double* parameter(Slot slot, const Array& array) {
     if (!array) return nullptr;
     Array view = without_repeats(with_axes_of(x_, own_, array));
@@ -81,7 +82,7 @@ class GeneralLayout {
     return static_cast<const double*>(data);
   }
 
-  // Where the kernels leave each cell's share of a channel norm's gradient.
+  // Returns where the kernels write each cell's share of a channel norm's dweight or dbias.
   double* cell_shares(const Array& gradient, bool accumulate) {
     if (!gradient) return nullptr;
     const ParameterLayout layout(cells_, 0, {}, c_order(cells_), staging_);
@@ -89,7 +90,7 @@ class GeneralLayout {
     return in_float64(layout.gradient(view, accumulate), element_count(cells_));
   }
 
-  // A feature norm's gradient is a reduction of its own, whose cells are its values.
+  // A feature norm's dweight or dbias is a separate reduction, with one cell per gradient value.
   AxisSet axes_of(const Array& gradient) const { return varying_axes(x_, own_, gradient); }
   double* sums_for(const Array& gradient, bool accumulate) {
     if (!gradient) return nullptr;
@@ -98,7 +99,7 @@ class GeneralLayout {
                       element_count(view));
   }
 
-  // Once every array has its place. Cells run along `cell_axes`.
+  // Call this after all arrays have been staged. Cells run along `cell_axes`.
   const Walk* walk(AxisSet cell_axes) {
     int64_t cells = 1;
     for (int i = order_.size - 1; i >= 0; --i) {
@@ -111,7 +112,7 @@ class GeneralLayout {
   }
 
   const bool per_channel;
-  const AxisSet kept;  // the axes along which a statistic's cells run
+  const AxisSet kept;  // the axes that are not reduced within a cell
   int64_t weight_period = 0;
 
  private:
@@ -121,7 +122,7 @@ class GeneralLayout {
            array.strides[innermost()] == 1;
   }
 
-  // So that a copy of an array that is broadcast already does not expand it.
+  // Shrinks axes of stride 0 to length 1, so that copying a broadcast array does not expand it.
   static Array without_repeats(Array view) {
     for (int axis = 0; axis < view.ndim; ++axis) {
       if (view.strides[axis] == 0) view.shape[axis] = std::min<int64_t>(view.shape[axis], 1);
@@ -162,7 +163,7 @@ class GeneralLayout {
   }
 
   void walk_axes(AxisSet cell_axes) {
-    bool is_open = false;  // the columns hold the axes met last
+    bool is_open = false;  // whether walk_.columns holds the axes visited last
     walk_.columns = {1, {}};
     const bool is_empty = element_count(x_) == 0;
     for (int axis : is_empty ? order_.among(cell_axes) : order_) {
@@ -254,7 +255,7 @@ void solve(const Norm& norm, const Forward& a, Stages stages, GeneralLayout& lay
   workspace.backend.run(problem, workspace);
 }
 
-// These come before dx, which may take the place of dy.
+// This must run before dx is written, because dx may overwrite dy.
 void sum_feature_gradients(GeneralBackward problem, const Backward& a, GeneralLayout& layout,
                            Workspace& workspace) {
   problem.pipeline.stages = problem.pipeline.stages | Stages::frozen;
@@ -294,7 +295,7 @@ void solve(const Norm& norm, const Backward& a, Stages stages, GeneralLayout& la
     problem.cell_dz_standard = layout.cell_shares(a.dweight, a.accumulate_dweight);
     problem.cell_dz = layout.cell_shares(a.dbias, a.accumulate_dbias);
   } else {
-    layout.walk(layout.kept);  // it may refuse, and nothing has been written yet
+    layout.walk(layout.kept);  // this may throw, so it runs before anything is written
     sum_feature_gradients(problem, a, layout, workspace);
     if (!a.dx) return;
   }
@@ -306,7 +307,8 @@ void solve(const Norm& norm, const Backward& a, Stages stages, GeneralLayout& la
 template <class Arrays>
 void run(const Norm& norm, const Arrays& arrays, Stages stages, Workspace& workspace) {
   Staging staging(norm, Operands(arrays), arrays.outputs_are_blank, workspace);
-  const auto layout = std::make_unique<GeneralLayout>(norm, arrays, staging);  // a large one
+  // Too large for a small stack.
+  const auto layout = std::make_unique<GeneralLayout>(norm, arrays, staging);
   solve(norm, arrays, stages, *layout, staging, workspace);
   if (has_any(stages, Stages::exchange) && !layout->has_cells()) {
     exchange_nothing(norm.exchange, staging, workspace);

@@ -97,7 +97,7 @@ void check_mask(Named given, const Array& x) {
   }
 }
 
-// Their shape is checked with that of the statistics, and their values by the back end.
+// The offsets' shape is checked in shape_of_statistics(), and their values by the back end.
 void check_offsets(Named given) {
   const DType dtype = given.array.dtype;
   if (dtype == DType::int32 || dtype == DType::int64) return;

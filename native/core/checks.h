@@ -15,9 +15,9 @@ int64_t group_count(const Norm& norm, const Array& x);
 
 // For each axis of an operand with `ndim` of them, the axis of x whose length it has, or one of the
 // values below. A mask, or a parameter with more axes than its plain shape, may also have a 1 on
-// any. If the operand cannot have `ndim` axes, the answer is that for its plain shape. With
-// segments, a statistic has their number in place of the length of axis 0.
-constexpr int kGroups = -1, kNoAxis = -2, kOffsets = -3;  // num_groups; 1; a length of its own
+// any. If the operand cannot have `ndim` axes, the result describes its plain shape. With segments,
+// axis 0 of a statistic has one entry per segment instead.
+constexpr int kGroups = -1, kNoAxis = -2, kOffsets = -3;  // of length num_groups; 1; unrelated to x
 std::vector<int> axes_in_x(const Norm& norm, const OperandRow& row, int x_ndim, int ndim);
 
 // Gives `result` the shape and dtype that a new array for this row should have, and dense strides.

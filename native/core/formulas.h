@@ -20,13 +20,14 @@ PYNORM_INLINE constexpr bool is_8_bit(DType dtype) {
 
 PYNORM_INLINE constexpr bool is_float(DType dtype) { return dtype <= DType::bfloat16; }
 
-// Kernels use this one where they know that only is_float() can come.
+// A cheaper size_of(), for a dtype that is known to satisfy is_float().
 PYNORM_INLINE constexpr int64_t size_of_float(DType dtype) {
   return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
 }
 
 PYNORM_INLINE constexpr int64_t size_of(DType dtype) {
-  return 0x841112284 >> 4 * static_cast<int>(dtype) & 15;  // a digit each, from the right
+  // One hex digit per dtype, from the right.
+  return 0x841112284 >> 4 * static_cast<int>(dtype) & 15;
 }
 
 PYNORM_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -1,9 +1,10 @@
 // The problem of the general kernels. They take any operator on any strides, and they alone have
 // the stages that decide what a statistic is: `where`, segments, given statistics and moments.
 //
-// They reduce the values of each *cell*. In a feature norm a cell is a statistic. In a channel norm
-// it is one channel of one sample, and `group` neighbouring cells merge into a statistic.
-// The arithmetic is float64, which needs no guards of range; only an activation may be float32.
+// These kernels reduce the values of each *cell*. In a feature norm a cell is a statistic. In a
+// channel norm it is one channel of one sample, and `group` neighbouring cells merge into a
+// statistic. The arithmetic is float64, which needs no range checks; only an activation may be
+// float32.
 #pragma once
 
 #include "problem.h"
@@ -14,7 +15,7 @@ namespace pynorm {
 enum class Slot { x, where, weight, bias, skip, dy, out, dskip, cell };
 constexpr int kSlotCount = static_cast<int>(Slot::cell) + 1;
 
-// In elements.
+// An offset or a stride for each Slot, in elements.
 struct Offsets {
   PYNORM_INLINE int64_t operator[](Slot slot) const { return of[static_cast<int>(slot)]; }
   PYNORM_INLINE int64_t& operator[](Slot slot) { return of[static_cast<int>(slot)]; }
@@ -31,7 +32,7 @@ struct Dimension {
   Offsets steps;
 };
 
-// At least one, from the outermost in. Their places are numbered in C order.
+// One or more dimensions, outermost first. Their positions are numbered in C order.
 struct Dimensions {
   static constexpr int kMost = 8;
 
@@ -46,9 +47,9 @@ struct Dimensions {
   Dimension at[kMost];
 };
 
-// x as sets x rows x columns. Rows are reduced and sets are not. Each set is one cell or, `across`,
-// has a cell for each column. Along the columns a full-size array steps by 1, and others by 0 or 1.
-// Only the rows may be empty.
+// x as sets x rows x columns. Rows are reduced and sets are not. Each set is one cell or, if
+// `across`, has a cell for each column. Along the columns a full-size array steps by 1, and others
+// by 0 or 1. Only the rows may be empty.
 struct Walk {
   int64_t cells_per_set() const { return across ? columns.length : 1; }
   int64_t cells() const { return sets.count() * cells_per_set(); }
@@ -58,7 +59,7 @@ struct Walk {
   bool across;
 };
 
-// Set s has the rows from offset s to offset s + 1. Their values have not been checked.
+// Set s has the rows from offset s to offset s + 1. The offsets' values have not been checked yet.
 struct Segments {
   PYNORM_INLINE int64_t operator[](int64_t index) const {
     return dtype == DType::int64 ? static_cast<const int64_t*>(data)[index * stride]
@@ -83,7 +84,7 @@ struct GeneralProblem : Problem {
   const Walk* walk;  // in the host's memory
   int64_t group;
   Scaling scaling;  // with a factor of 1
-  bool averages;    // sums are divided by their counts before `scaling` takes them; not in L2
+  bool averages;    // whether sums are divided by their counts before `scaling`; false for L2
   // Each rank sends three arrays with a value per cell: the counts, and then the means and the m2,
   // or the sums of g and of g * x̂.
   Exchange* exchange;
@@ -95,7 +96,7 @@ struct GeneralProblem : Problem {
 };
 
 struct GeneralForward : GeneralProblem {
-  // Frozen: a mean if it is centred, and one of the other two.
+  // For frozen statistics: the mean if the norm is centred, and either rstd or the variance.
   const double *given_mean, *given_rstd, *given_variance;
   double *running_mean, *running_var;
   double momentum;
@@ -116,19 +117,19 @@ struct GeneralForward : GeneralProblem {
   }
 };
 
-// dz is dy behind the activation, and g is dz times the weight.
+// dz is the gradient of the activation's input, and g is dz times the weight.
 struct GeneralBackward : GeneralProblem {
   // Whether dx needs the sums of g and of g * x̂.
   PYNORM_INLINE bool corrects() const { return !has(Stages::frozen) && (dx.data || exchange); }
   bool reduces() const { return corrects() || cell_dz || cell_dz_standard; }
-  // Otherwise a reduction sums dz, and the weight comes when cells merge.
+  // Whether the reduction sums g. If not it sums dz, and the weight is applied when cells merge.
   PYNORM_INLINE bool weighs_values() const { return weight_period == 0 && !has(Stages::frozen); }
 
   Vector dy;
   const double *mean, *rstd;
   Vector dx, dskip;
   bool accumulate_dx, accumulate_dskip;
-  // If not zero, cell i has the one weight at i modulo this.
+  // If not zero, cell i has a single weight, at index i % weight_period.
   int64_t weight_period;
   // This rank's sums of dz and of dz * x̂ in each cell; never where weighs_values().
   double *cell_dz, *cell_dz_standard;

@@ -14,8 +14,8 @@ constexpr bool contains(AxisSet axes, int axis) { return (axes >> axis) & 1; }
 // Axes from the outermost in memory to the innermost. Those of length 1 are left out.
 struct Order {
   Order() {}
-  // Axis by axis: a wide load of bytes that were just stored singly stalls, which a small call
-  // shows.
+  // Copies byte by byte. A wide load of bytes that were just stored one at a time stalls store
+  // forwarding, which is measurable in a small call.
   Order(const Order& other) { *this = other; }
   Order& operator=(const Order& other) {
     const int count = other.size;
@@ -43,7 +43,7 @@ Order c_order(const Array& array);
 // A broadcast axis has no place in memory, so it keeps the one it has in C order.
 Order memory_order(const Array& array);
 
-// These are inline because a small call asks them dozens of times.
+// These are inline because a small call calls them dozens of times.
 inline int64_t element_count(const Array& array) {
   int64_t count = 1;
   for (int axis = 0; axis < array.ndim; ++axis) count *= array.shape[axis];

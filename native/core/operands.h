@@ -28,7 +28,7 @@ enum class ShapeRule {
   mask,       // booleans that broadcast against x
   offsets,    // integers along one axis
   scales,     // x's, with a value per block on the last axis; only where y is quantized
-  one_scale,  // a single value; likewise
+  one_scale,  // a single value; only where y is quantized
 };
 
 enum class Role {
@@ -52,17 +52,17 @@ struct OperandRow {
   const char* label;  // in messages
   ShapeRule shape;
   Role role;
-  Stages stages;          // that it brings; stage_set.cpp says which operators take those
-  OperatorSet operators;  // that have such a statistic
-  bool is_required;       // by those operators, where its source is given
-  // Of a result:
-  Member model = kNoMember;       // whose shape and dtype it has; without one, any dtype
-  Member source = kNoMember;      // without which there is no such result
-  Member accumulate = kNoMember;  // the bool that has it added to
+  Stages stages;  // that the array switches on; stage_set.cpp says which operators take them
+  OperatorSet operators;  // the operators that can have this array
+  bool is_required;       // whether those operators require it, provided that its source is given
+  // These are mostly for results:
+  Member model = kNoMember;       // the array whose shape and dtype it has; without one, any dtype
+  Member source = kNoMember;      // the array without which this one cannot be given
+  Member accumulate = kNoMember;  // the flag that makes the call add to it
   std::optional<DType> Norm::* dtype = nullptr;  // the option that overrides the model's dtype
 };
 
-// The arrays of one call, by the rows of their table. x has the first.
+// The arrays of one call, by the rows of their table. x is in row 0.
 class Operands {
  public:
   static constexpr int kMostRows = 20;

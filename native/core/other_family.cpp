@@ -1,5 +1,5 @@
-// Calls that the other family's kernels take better. Both directions must choose alike, so shapes
-// decide, and not which gradients are wanted.
+// Calls that run better on the other family's kernels. Forward and backward must choose the same
+// family, so the choice depends on shapes, and not on which gradients are wanted.
 #include <memory>
 
 #include "canonical.h"
@@ -15,7 +15,7 @@ template <class Arrays>
 bool run_groups_as_rows(const Norm& norm, const Arrays& given, Stages stages,
                         Workspace& workspace) {
   constexpr Stages kStages = kAffine | Stages::cast;
-  constexpr int64_t kLeastGroupSize = 32;  // shorter rows are faster side by side
+  constexpr int64_t kLeastGroupSize = 32;  // shorter rows are faster with one per vector lane
   if (norm.op != Operator::group || !is_within(stages, kStages)) return false;
   const Array& x = given.x;
   const int channel = channel_axis(norm, x);

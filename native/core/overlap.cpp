@@ -10,7 +10,8 @@
 namespace pynorm {
 namespace {
 
-// Decides whether a distance is a sum of strides, each taken from zero to its limit of times.
+// Decides whether a distance is a sum of strides, each multiplied by an integer from zero to its
+// limit.
 class StrideSums {
  public:
   void allow(int64_t stride, int64_t times) {
@@ -73,7 +74,8 @@ bool overlap(const Array& a, const Array& b) {
   const auto in_a = byte_range(a), in_b = byte_range(b);
   if (!in_a || !in_b || in_a->last < in_b->first || in_b->last < in_a->first) return false;
 
-  // A shared byte is some steps up from a's first and some steps down from b's last.
+  // The arrays share a byte if strides forward from a's first byte and strides back from b's last
+  // byte can add up to the distance between those two.
   StrideSums steps;
   for (const Array* array : {&a, &b}) {
     const int64_t size = size_of(array->dtype);
@@ -90,8 +92,8 @@ bool overlaps_itself(const Array& array) {
   const Order order = memory_order(array);
   if (is_dense(array, order)) return false;
 
-  // Two indices meet if, from the first axis on which they differ, the later axes can make up for
-  // it. Each of those moves by up to length - 1 either way.
+  // Two indices have the same address if the later axes can cancel the offset along the first axis
+  // on which the indices differ. Each later axis moves by up to length - 1 either way.
   for (int first = 0; first < order.size; ++first) {
     const int64_t stride = std::abs(array.strides[order.axes[first]]);
     StrideSums steps;

@@ -5,7 +5,7 @@
 
 namespace pynorm {
 
-// These two search, and answer true for strides so contrived that the search would take long.
+// These two do a bounded search, and answer true if contrived strides exhaust it.
 bool overlap(const Array& a, const Array& b);
 bool overlaps_itself(const Array& array);
 

@@ -71,7 +71,7 @@ ParameterGradient ParameterLayout::gradient(const Array& gradient, bool accumula
   const ParameterGradient total = staging_.gradient(view, order.among(long_axes(view)), accumulate);
   const AxisSet repeated = stretch(view, x_, broadcasts(own_, gradient) ? order : sets_);
 
-  // From the last sum back to what the kernels write, each undoing one axis.
+  // Chains one sum per repeated axis, from the final gradient back to what the kernels write.
   ParameterGradient to = total;
   int64_t inner = 1;
   for (int place = order.size - 1; place >= 0; --place) {

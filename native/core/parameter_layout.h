@@ -5,15 +5,15 @@
 
 namespace pynorm {
 
-// `own` are the axes of x that an array has if it does not broadcast. This gives it all of x's,
-// with length 1 for those that it lacks.
+// Returns a view of `array` with all of x's axes, of length 1 where it lacks one. `own` are the
+// axes of x that the array has if it does not broadcast.
 Array with_axes_of(const Array& x, AxisSet own, const Array& array);
 // The axes of x along which a parameter varies; none if it is not given.
 AxisSet varying_axes(const Array& x, AxisSet own, const Array& parameter);
 
 class ParameterLayout {
  public:
-  // A set runs along `values`, and there is one for each place along `sets`. All are axes of x.
+  // A set runs along `values`, and there is one for each index along `sets`. All are axes of x.
   ParameterLayout(const Array& x, AxisSet own, const Order& sets, const Order& values,
                   Staging& staging)
       : x_(x), own_(own), sets_(sets), values_(values), staging_(staging) {}
@@ -21,11 +21,12 @@ class ParameterLayout {
   Parameter read(const Array& parameter) const;
   // Where the kernels' sets hold a value several times, its gradients are summed after the call.
   ParameterGradient gradient(const Array& gradient, bool accumulate) const;
-  // The scratch memory that those two take for a parameter.
+  // The scratch memory that read() and gradient() need for a parameter.
   int64_t scratch_bytes(const Array& parameter, bool with_gradient) const;
 
  private:
-  // Stretches a view to the sets that the kernels take, and says whether they can as it lies.
+  // Broadcasts a view to the sets that the kernels take. Returns whether they can use it without a
+  // copy.
   bool repeat(Array& view, bool is_broadcast) const;
 
   const Array& x_;

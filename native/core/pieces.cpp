@@ -1,6 +1,6 @@
-// A feature norm's kernels take a set of parameters for each outer. Parameters of other shapes
-// must be repeated for them, or x must be copied. Where that would take much memory, the call is
-// cut along an axis that is not normalized, into pieces that need little or none.
+// A feature norm's kernels take a set of parameters for each outer index. Parameters of other
+// shapes must be repeated for them, or x must be copied. Where that would take much memory, the
+// call is cut along an axis that is not normalized, into pieces that need little or none.
 #include <algorithm>
 #include <memory>
 
@@ -10,7 +10,7 @@
 namespace pynorm {
 namespace {
 
-// A slice with fewer values does not repay a call of its own, unless there are few slices.
+// A slice with fewer values is not worth the overhead of a call, unless there are few slices.
 constexpr int64_t kLeastSliceValues = 1 << 15, kFewSlices = 32;
 
 // Pieces of `length` along an axis of x.
@@ -57,8 +57,8 @@ std::unique_ptr<Arrays> piece_of(const Norm& norm, const Arrays& whole, Cut cut,
   return piece;
 }
 
-// The fewest slices that fit the budget; or else pieces that do, along the outermost axis whose
-// shared sums are small.
+// Prefers the axis that gives the fewest slices of length 1 that fit the budget. Otherwise chooses
+// longer pieces that fit it, along the outermost axis whose shared sums are small.
 template <class Arrays>
 std::optional<Cut> choose_cut(const Norm& norm, const Arrays& arrays, int64_t budget,
                               Workspace& workspace) {
@@ -116,7 +116,7 @@ template <class Arrays>
 bool run_if_cut(const Norm& norm, const Arrays& arrays, Stages stages, Workspace& workspace) {
   if (is_channel_norm(norm.op) || !has_any(stages, Stages::broadcast)) return false;
   const Array& x = arrays.x;
-  // No cut makes a row shorter.
+  // Cutting never shortens a row, so the budget must allow for whole rows.
   const int64_t row = element_count(x, c_order(x).among(reduced_axes(norm, x)));
   const int64_t budget = std::max(scratch_budget(x), 2 * row * kMostBytesPerRepeat);
   if (bytes_for_parameters(norm, arrays, workspace) <= budget) return false;

@@ -22,12 +22,12 @@ struct Vector {
   DType dtype = DType::float32;
 };
 
-// A weight or bias: one dense set of values, or one for each outer or sample.
+// A weight or bias: one dense set of values, or one for each outer index or each sample.
 struct Parameter : Vector {
   int64_t stride = 0;  // in elements, from a set to the next; zero if there is one
 };
 
-// Dense, with every set.
+// A dense array that holds the gradients of all the parameter sets.
 struct ParameterGradient : Vector {
   bool accumulate = false;
 };
@@ -36,8 +36,9 @@ struct ParameterGradient : Vector {
 // A set of parameters has `reduced` values; mean and rstd are dense (outer, inner).
 struct FeatureShape {
   int64_t outer, inner, reduced;
-  // Rows: reduced_stride is 1 in every operand, and outer is 1 unless the rows are unevenly spaced
-  // or have several sets of parameters. Otherwise columns: inner_stride is 1 in every operand.
+  // Rows: reduced_stride is 1 in every operand, and the outer extent is 1 unless the rows are
+  // unevenly spaced or have several sets of parameters. Otherwise columns: inner_stride is 1 in
+  // every operand.
   bool rows;
 };
 
@@ -47,20 +48,21 @@ struct FeatureOperand {
   int64_t outer_stride = 0, inner_stride = 0, reduced_stride = 0;  // in elements, of any sign
 };
 
-// With Stages::parameter_sets each outer has parameters, and both gradients, of its own. A weight
-// per sample makes outer the samples. One per head makes it the heads, which may lie within inner
-// in memory. One per token leaves inner = 1, and is as large as x. With
-// Stages::parameters_per_statistic, never beside a gate, they are dense (outer, inner), as rstd is.
+// With Stages::parameter_sets, each outer index has its own parameters and their gradients. With a
+// weight per sample, the outer axis is the samples. With one per head it is the heads, whose stride
+// may be smaller than the inner axis's. With one per token inner is 1, and the weight is as large
+// as x. With Stages::parameters_per_statistic, which never goes with a gate, the parameters are
+// dense (outer, inner) like rstd.
 struct FeatureProblem : Problem {
   FeatureShape shape;
   Scaling scaling;
   FeatureOperand x;
-  Parameter weight, bias;  // backward, only an activation gets the bias
+  Parameter weight, bias;  // backward, the bias is given only with an activation
   double weight_offset;    // zero where there is no weight
-  FeatureOperand gate;     // never with a mean
+  FeatureOperand gate;     // only in a norm that has no mean
 };
 
-// For an 8-bit y, which is always in rows. One of the pointers is given.
+// For an 8-bit y, which is always in rows. Exactly one of the pointers is not null.
 struct Quantization {
   int64_t block;  // divides `reduced`
   float* scale;   // dense (outer, inner, reduced / block)
@@ -86,7 +88,8 @@ struct FeatureBackward : FeatureProblem {
 // Group, instance and batch norm on dense (samples, outer, channels, inner) arrays, with one
 // statistic per sample and group of adjacent channels; mean and rstd are dense (samples, groups).
 // Channels first has outer = 1 and channels last has inner = 1. Batch norm is one sample whose
-// outer axis holds the batch, with a group per channel; only there can an extent, outer, be zero.
+// outer axis holds the batch, with a group per channel; the outer extent of a batch norm is the
+// only extent that can be zero.
 struct ChannelShape {
   int64_t samples, outer, channels, inner, groups;
 
@@ -106,8 +109,8 @@ struct ChannelProblem : Problem {
   ChannelShape shape;
   double eps;
   // Batch norm across ranks, never frozen. Each rank sends 1 + 2 * channels values: its count per
-  // channel, then the means and the m2 (forward) or the sums of g and of g * x̂ (backward). g holds
-  // the weight, in which ranks may differ.
+  // channel, then the means and the m2 (forward) or the sums of g and of g * x̂ (backward). g
+  // includes the weight, which may differ between ranks.
   Exchange* exchange;
   Vector x, skip;
   Parameter weight, bias;

@@ -45,7 +45,8 @@ inline std::optional<DType> chosen_dtype(const Norm& norm, const OperandRow& row
   return row.dtype ? norm.*row.dtype : std::nullopt;
 }
 
-// The axes of x that a parameter has if it does not broadcast, and may vary along if it does.
+// The axes of x that a parameter has if it does not broadcast (plain), and the axes along which it
+// may vary if it does (free).
 AxisSet plain_parameter_axes(const Norm& norm, const Array& x);
 AxisSet free_parameter_axes(const Norm& norm, const Array& x);
 

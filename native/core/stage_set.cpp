@@ -26,7 +26,7 @@ constexpr struct {
     {Operator::batch, kUsual | Stages::skip | Stages::frozen | Stages::exchange | kAnyStatistics},
 };
 
-// As the caller knows them.
+// The stages' names as the caller knows them, for error messages.
 constexpr struct {
   Stages stages;
   const char* name;

@@ -1,5 +1,5 @@
 // What a call does besides the bare norm. The core finds a call's stages once. An operator or a
-// kernel lists the stages that it has, so one that it has never heard of cannot reach it.
+// kernel lists the stages that it has, so a stage that it does not implement cannot reach it.
 #pragma once
 
 #include "formulas.h"
@@ -34,7 +34,7 @@ enum class Stages : unsigned {
   where = 1 << 18,
   segments = 1 << 19,
   given_statistics = 1 << 20,
-  moments = 1 << 21,  // their counts are a result, perhaps without y
+  moments = 1 << 21,  // the call returns the statistics' counts, perhaps without y
 
   // The activations come last, in the order of their enumerators. See stage_of().
   first_activation = 1 << 24,
@@ -75,17 +75,17 @@ constexpr Stages kAffine = Stages::weight | Stages::weight_offset | Stages::bias
 // Only the general kernels have these.
 constexpr Stages kGeneralOnly =
     Stages::where | Stages::segments | Stages::given_statistics | Stages::moments;
-// Their slope jumps at zero, so both directions must compute the very same argument.
+// The slope of these jumps at zero, so forward and backward must compute bit-identical arguments.
 constexpr Stages kKinkedActivations = stage_of(Activation::relu) | stage_of(Activation::leaky_relu);
 
 Stages stages_of(const Norm& norm, const Forward& arrays);
 Stages stages_of(const Norm& norm, const Backward& arrays);
 
-// Those that an operator takes in some combination.
+// The stages that an operator takes in at least one combination.
 Stages stages_taken_by(Operator op);
 
-// These throw std::invalid_argument, naming a stage that cannot be honoured. The second is for
-// kernels of last resort, behind which no other stands.
+// These throw std::invalid_argument, naming a stage that cannot be honoured. refuse_stages() is for
+// kernels that have no fallback.
 void check_stages(Operator op, Stages stages);
 [[noreturn]] void refuse_stages(Stages lacking, const char* kernels);
 

@@ -2,7 +2,8 @@
 //
 //   add → gate → statistics → affine → skip → activation or gate → quantize → store
 //
-// V is a number, or a vector of them. Math is the back end's, with the type Real of one number and
+// V is a number, or a vector of them. The back end supplies Math, which has the scalar type Real
+// and these functions:
 //
 //   fma(a, b, c)                    a * b + c
 //   exp(v)                          for v <= 0
@@ -26,8 +27,8 @@
 
 namespace pynorm {
 
-// ReLU passes a gradient where its stored result was positive, so not where the value before
-// rounding was at or below this. For bfloat16 it is a float32 subnormal.
+// ReLU passes a gradient where its stored result was positive, and a value at or below this
+// threshold rounds to zero in `dtype`. For bfloat16 the threshold is a float32 subnormal.
 PYNORM_INLINE constexpr double relu_threshold(DType dtype) {
   return dtype == DType::float16    ? 0x1p-25
          : dtype == DType::bfloat16 ? 0x1p-134
@@ -66,7 +67,8 @@ PYNORM_STAGE V affine(V standard, Parameter weight) {
   return standard * weight;
 }
 
-// The gradient of x̂. Those of the parameters are sums, Σ dz * x̂ and Σ dz, and so are the kernels'.
+// The gradient of x̂. The parameters' gradients, Σ dz * x̂ and Σ dz, are reductions, so the kernels
+// compute those.
 template <class V, class Parameter>
 PYNORM_STAGE V affine_adjoint(V dz, Parameter weight) {
   return dz * weight;
@@ -110,7 +112,7 @@ PYNORM_STAGE Activated<V> activate(Activation activation, V z, V dy,
       constexpr Real kLinear = 1.5957691216057307118, kCubic = 0.044715 * kLinear;
       const V sigmoid = Math::sigmoid(z * (z * z * kCubic + kLinear));
       const V bell =
-          sigmoid * (Real{1} - sigmoid) * z;  // first, since it is zero where z² overflows
+          sigmoid * (Real{1} - sigmoid) * z;  // computed first, since it is zero where z² overflows
       return {z * sigmoid, dy * (sigmoid + Math::fma(bell * z, z * (3 * kCubic), bell * kLinear))};
     }
   }
@@ -143,9 +145,9 @@ struct GateGradients {
   V dx, dgate;
 };
 
-// The way into a norm and out of it, for a kernel that is compiled with the stages `kHas`. Those
-// that a call has among them are branches. Operands come as functions, so that only a stage that
-// is taken reads its own.
+// The stages before and after a norm, for a kernel that is compiled with the stages `kHas`.
+// Run-time branches select those that the call has. Operands are passed as functions, so an operand
+// is loaded only if its stage runs.
 template <class Math, Stages kHas>
 class Pointwise {
   using Real = typename Math::Real;
@@ -165,7 +167,8 @@ class Pointwise {
   }
 
   PYNORM_STAGE Activation activation() const { return activation_; }
-  // For a caller that has branched on the activation already, and always takes some stages.
+  // Returns a copy with a constant activation and with the stages `always` switched on, so that the
+  // compiler can drop those branches.
   PYNORM_STAGE Pointwise with(Activation constant, Stages always = Stages::none) const {
     Pointwise known = *this;
     known.activation_ = constant, known.stages_ = stages_ | always;
@@ -212,7 +215,8 @@ class Pointwise {
     return dy;
   }
 
-  // The rest of the way back with a gate on either side, from the gradient of what was normalized.
+  // Finishes the backward pass through a gate before or after the norm, given the gradient of the
+  // values that were normalized.
   template <class V>
   PYNORM_STAGE GateGradients<V> gate_adjoint(Gate<V> gate, V x, V z, V dy, V dnormalized) const {
     const bool is_first = has(Stages::gate_x);
@@ -246,13 +250,14 @@ PYNORM_INLINE constexpr float quantized_limit(DType dtype) {
   return dtype == DType::int8 ? 127 : 448;
 }
 
-// `peak` is the largest |y| of a block, or NaN if any is. A normal scale keeps y / scale finite.
+// `peak` is the largest |y| of a block, or NaN if any is. The scale is never subnormal, which keeps
+// y / scale finite.
 PYNORM_INLINE float quantized_scale(float peak, DType dtype) {
   const float scale = peak / quantized_limit(dtype);
   return scale < 0x1p-126f ? 0x1p-126f : scale;
 }
 
-// What is left is to round, to nearest even. NaN becomes 0 in int8.
+// Scales and clips y. The caller then rounds to nearest even, and turns NaN into 0 for int8.
 template <class Math, class V, class Scale>
 PYNORM_STAGE V quantize(V y, Scale scale, DType dtype) {
   const typename Math::Real limit = quantized_limit(dtype);

@@ -13,18 +13,20 @@ class Staging {
  public:
   Staging(const Norm& norm, const Operands& operands, bool outputs_are_blank, Workspace& workspace);
 
-  // The memory order to work in: x's, unless a blank output, which can take x's copy, has another.
+  // The memory order to work in. It is the output's if outputs are blank, since x can then be
+  // copied into the output. Otherwise it is x's.
   Order order_for(const Array& output) const {
     return memory_order(outputs_are_blank_ && output ? output : operands_.x());
   }
 
-  // Full-size arrays. One that is not `usable` as it lies is replaced by one dense in `order`.
-  // Where outputs are blank, the copy of an input goes into `output`, which saves the memory.
+  // Full-size arrays. One whose layout is not `usable` is replaced by a copy that is dense in
+  // `order`. Where outputs are blank, the copy of an input goes into `output`, which saves the
+  // memory.
   const Array& input(const Array& array, bool usable, const Order& order,
                      const Array* output = nullptr);
   const Array& output(const Array& array, bool usable, const Order& order, bool accumulate = false);
 
-  // An input that the kernels may read at any time, so that no output may be its elements.
+  // An input that the kernels may read at any time. It is copied if any output overlaps it.
   const Array& whole_input(const Array& array, bool usable, const Order& order);
 
   // Small arrays, dense in `order`.
@@ -34,7 +36,7 @@ class Staging {
   const double* read_statistic(const Array& array, const Order& order) {
     return static_cast<const double*>(read_as(DType::float64, array, order));
   }
-  // With `updates`, it is read too.
+  // With `updates`, the statistic's old values are read too.
   double* write_statistic(const Array& array, const Order& order, bool updates = false);
 
   // An (outer, count, inner) gradient, which finish() sums over its middle axis into `to`.
@@ -55,7 +57,7 @@ class Staging {
 
  private:
   struct Replacement {
-    Array array, destination;  // an input has none
+    Array array, destination;  // only an output has a destination
   };
 
   const Array& replace(const Array& array, DType dtype, const Order& order, bool read, bool write);

@@ -11,7 +11,7 @@ struct TracedArray {
   std::vector<int64_t> shape;
 };
 
-// The results in these rows. Throws what the call itself would.
+// Returns the shapes and dtypes of the results in `result_rows`. Throws what the real call would.
 std::vector<TracedArray> trace(const Norm& norm, bool backward,
                                const std::vector<TracedArray>& inputs,
                                const std::vector<int>& result_rows);

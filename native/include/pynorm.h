@@ -15,8 +15,8 @@
 
 namespace pynorm {
 
-// int8 and float8_e4m3fn are for a quantized y alone, boolean for `where`, and the last two for
-// `segments`.
+// int8 and float8_e4m3fn are only for a quantized y, boolean is for `where`, and int32 and int64
+// are for `segments`.
 enum class DType {
   float32,
   float64,
@@ -140,8 +140,9 @@ struct Forward {
   Array running_mean, running_var;  // batch: updated when training, read otherwise
   Array y;
   Array mean, rstd;  // statistics for backward(), best kept as float64; rms and l2 have no mean
-  Array variance;    // batch, or with count: what rstd was made from. For l2 it is the sum of x².
-  // y and total hold nothing that a failed call must leave intact, so it may use them as scratch.
+  Array variance;    // batch, or with count: the variance behind rstd. For l2 it is the sum of x².
+  // Set this if y and total hold nothing that a failed call must leave intact. The call may then
+  // use them as scratch memory.
   bool outputs_are_blank = false;
 
   Array skip;  // group, instance, batch: added before the activation
@@ -150,13 +151,14 @@ struct Forward {
   Array scale;        // written: float32, x's shape with a value per block on the last axis
   Array fixed_scale;  // read: one value
 
-  // The rest cannot go with a residual, a gate or a quantized y.
+  // The arrays below cannot be combined with a residual, a gate or a quantized y.
 
-  // It broadcasts against x. Values where it is false do not count, and y is 0 there. With an
-  // exchange, either every rank has one or none does.
+  // A mask that broadcasts against x. Values where it is false do not count, and y is 0 there. With
+  // an exchange, either every rank has one or none does.
   Array where;
   // Group, instance: S + 1 offsets that cut x, which is (total, channels), into S samples. They run
-  // from 0 to total, and never fall. On a GPU, offsets that do not give results of NaN.
+  // from 0 to total, and never decrease. On a GPU, offsets that break this rule make the results
+  // NaN.
   Array segments;
   // Statistics to use in place of x's own; for batch, with training = false.
   Array given_mean, given_rstd;
@@ -171,12 +173,12 @@ struct Backward {
   bool from_output = false;               // l2: x holds the forward call's y
   Array dx, dweight, dbias;
   bool accumulate_dx = false, accumulate_dweight = false, accumulate_dbias = false;
-  bool outputs_are_blank = false;  // of dx, as in Forward
+  bool outputs_are_blank = false;  // as in Forward, for dx
 
   Array skip, gate;  // the forward call's
   Array dskip, dgate;
   bool accumulate_dskip = false, accumulate_dgate = false;
-  // Layer, rms: this call's dx again, in any dtype, for an x and a residual that differ in theirs.
+  // Layer, rms: a second copy of dx in any dtype, for when x and the residual differ in dtype.
   Array dx_copy;
 
   Array where, segments;  // the forward call's
@@ -196,7 +198,7 @@ int get_num_threads();
 bool built_with_openmp();
 
 // The instruction set in use and those that this CPU can run, best last. The environment variable
-// PYNORM_ISA chooses the first.
+// PYNORM_ISA chooses which one is in use at startup.
 std::string isa();
 std::vector<std::string> available_isas();
 void set_isa(const std::string& name);

@@ -1,5 +1,5 @@
 // The part of XLA's foreign function interface that we use, so that no build needs JAX.
-// tests/jax/ffi_layout.cpp holds it against jaxlib's header.
+// tests/jax/ffi_layout.cpp checks it against jaxlib's header.
 #pragma once
 
 #include <cstddef>

@@ -52,7 +52,7 @@ DType dtype_of(ffi::ElementType type) {
   }
 }
 
-// A buffer's part in the first repetition.
+// Views the part of a buffer that the first repetition uses.
 void view(const ffi::Buffer& buffer, int64_t repeats, Array& array) {
   const int64_t ndim = buffer.ndim - repeats - (buffer.type == ffi::kUInt32);
   if (ndim < 0 || ndim > Array::max_dims) refuse("a buffer cannot have ", ndim, " axes");
@@ -171,7 +171,7 @@ ffi::Error* handle(ffi::CallFrame* frame) noexcept {
     return frame->api->create_error(&arguments);
   };
   try {
-    const cpu::FloatMode mode(FE_DFL_ENV);  // XLA flushes subnormals, which our bounds need
+    const cpu::FloatMode mode(FE_DFL_ENV);  // XLA flushes subnormals, but our bounds need them
     run(*frame);
     return nullptr;
   } catch (const std::invalid_argument& cause) {

@@ -10,8 +10,9 @@
 
 namespace pynorm::xla {
 
-// XLA runs collectives itself, so a synchronized batch norm takes two calls. The one with this
-// result stops at the exchange, and gives its rank's message. The one with this input has them all.
+// XLA runs collectives itself, so a synchronized batch norm takes two calls. The first has a
+// kMessages result: it stops at the exchange and returns its rank's message. The second has a
+// kMessages input with all the ranks' messages.
 constexpr int kMessages = -1;
 
 ffi::Handler* cpu_handler(bool backward);

@@ -8,8 +8,8 @@
 namespace pynorm::xla {
 namespace {
 
-// All but `axes`, whose words follow theirs, and the exchange, which is the handler's. A new member
-// of Norm stops this from compiling, so that none is left behind.
+// All members of Norm except `axes`, which is packed after them, and `exchange`, which the handler
+// sets. A new member of Norm stops this from compiling, so none can be forgotten.
 auto options_of(Norm& norm) {
   auto& [op, eps, axes, weight_offset, eps_mode, channel_axis, activation, num_groups, training,
          momentum, unbiased, exchange, dtype, total_dtype, block, gate_activation, gate_first,

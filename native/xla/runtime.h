@@ -14,7 +14,8 @@ class Runtime {
  public:
   explicit Runtime(const ffi::CallFrame& frame) : api(*frame.api), context_(frame.context) {}
 
-  // Calls one of the API's functions. Returns its arguments, which hold its results, or nothing.
+  // Calls one of the API's functions. Returns its argument struct, which holds the results, or
+  // nothing if it fails.
   template <class Arguments, class... Values>
   std::optional<Arguments> ask(ffi::Error* (*function)(Arguments*), Values... values) const {
     Arguments arguments{{sizeof(Arguments), nullptr}, context_, values...};
@@ -35,7 +36,7 @@ class Threads final : public cpu::ThreadPool {
   explicit Threads(const Runtime& runtime) : runtime_(runtime) {}
 
   int size() const override {
-    int64_t count = 0;  // stays so where XLA runs a program without its pool
+    int64_t count = 0;  // stays 0 if XLA runs the program without its thread pool
     runtime_.ask(runtime_.api.count_threads, &count);
     return static_cast<int>(count);
   }
@@ -72,7 +73,7 @@ class DeviceMemory final : public Allocator {
   }
 
  private:
-  static constexpr size_t kAlignment = 256, kXlaAlignment = 16;  // it refuses to promise more
+  static constexpr size_t kAlignment = 256, kXlaAlignment = 16;  // XLA guarantees no more than 16
 
   struct Block {
     void *aligned, *start;

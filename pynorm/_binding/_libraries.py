@@ -35,7 +35,7 @@ def read_only(name: str) -> ValueError:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """One of DTYPES."""
+    """The NumPy dtype for one of the names in DTYPES."""
     if hasattr(np, name):
         return np.dtype(name)
     try:
@@ -46,7 +46,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def dtype_name(dtype: Any) -> str | None:
-    """Which of DTYPES a name or any library's dtype stands for, if one."""
+    """The name in DTYPES that a string or any library's dtype stands for, or None."""
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES and dtype is not None:
         with contextlib.suppress(TypeError, ValueError, SyntaxError):
@@ -59,7 +59,7 @@ def _jax_tracer() -> Any:
 
 
 def refuse_lookalikes(name: str, value: object) -> None:
-    """Raises for what passes for an array but has no strided memory, and says what would do."""
+    """Raises a helpful TypeError for a JAX tracer or a sparse array: neither is strided memory."""
     if isinstance(value, _jax_tracer()):
         raise TypeError(
             f"{name} is a JAX tracer, but this function needs an array's memory; "
@@ -118,7 +118,7 @@ class Library:
         return False
 
     def is_immutable(self, array: Array) -> bool:
-        """Asked in other ways too, since not every producer of such arrays sets DLPack's flag."""
+        """Tries several protocols, since not every producer sets DLPack's read-only flag."""
         if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
             return True
         with contextlib.suppress(TypeError, ValueError, BufferError):
@@ -154,7 +154,7 @@ class Library:
         )
 
     def lends_scratch(self, device: int, stream: int) -> bool:
-        """If not, the back end takes its own from the stream."""
+        """Whether the library supplies scratch memory. If not, the back end allocates its own."""
         return False
 
     def scratch(self, size: int, device: int) -> tuple[object, int]:
@@ -169,7 +169,7 @@ class Library:
         """Tells the library that the array has changed."""
 
     def raise_if_out_of_memory(self, error: Exception) -> None:
-        """For a library whose users expect more than a MemoryError."""
+        """Re-raises an out-of-memory error as the library's own exception type, if it has one."""
 
 
 class _Torch(Library):
@@ -177,11 +177,12 @@ class _Torch(Library):
 
     def __init__(self, torch: Any, is_wrapper: bool = False) -> None:
         self.torch = torch
-        # Fake, distributed and other tensors only stand for memory: their address is not one.
+        # Fake, distributed and other wrapper tensors have no memory of their own, so their data
+        # pointer is not valid.
         self.is_wrapper = is_wrapper
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         self.dtypes = [getattr(torch, name) for name in DTYPES]
-        # What the binding uses on every call, with no frame of Python's in between.
+        # The binding uses these on every call, so it calls them directly, with no Python frame.
         self.float64, self.is_grad_enabled = torch.float64, torch.is_grad_enabled
         self.empty_like = torch.empty_like  # type: ignore[method-assign]
 
@@ -224,16 +225,16 @@ class _Torch(Library):
 
 @functools.cache
 def _both(theirs: type[Exception], ours: type[Exception]) -> type[Exception]:
-    """Tools that search for a batch size catch PyTorch's error. It is pickled as that alone."""
+    """An error that batch-size finders, which catch PyTorch's, also catch. It pickles as theirs."""
     return type(theirs.__name__, (theirs, ours), {"__reduce__": lambda error: (theirs, error.args)})
 
 
 class _CuPy(Library):
-    """Its pool knows nothing of graphs: it hands on memory that a replay will write to."""
+    """CuPy's memory pool is unaware of CUDA graphs, and may reuse memory that a replay writes."""
 
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
-        self._captured: list[Array] = []  # for good, since nothing tells when a graph has gone
+        self._captured: list[Array] = []  # kept for ever: nothing signals a graph's end
 
     def export(self, array: Array, stream: int | None) -> object:
         exported = array.view("int8") if self.exports_float8_as_bytes(array) else array

@@ -22,7 +22,7 @@ class OperandRow(NamedTuple):
     number: int
     rule: str  # of its shape
     is_result: bool
-    model: str | None  # whose shape it has
+    model: str | None  # the operand whose shape it has
 
 
 class Stats(NamedTuple):

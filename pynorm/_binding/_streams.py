@@ -9,11 +9,11 @@ from pynorm._binding._libraries import FOREIGN, Library
 
 @contextlib.contextmanager
 def ordered_with(guests: Set[Library], device: int, stream: int) -> Iterator[None]:
-    """What the block queues on `stream` follows the guests' work so far, and precedes their next.
+    """Orders the block's work on `stream` after the guests' past work, and before their next.
 
-    The second half lets them read what was written, and reuse the memory of an array that is freed
-    as the call returns. DLPack orders only the first, and names no stream of its producer. So for
-    a library that is unknown here, the host waits.
+    The second ordering lets them read what was written, and reuse the memory of an array that is
+    freed as the call returns. DLPack provides only the first, and does not name its producer's
+    stream. So for a library that is unknown here, the host waits.
     """
     cuda = cuda_module()
     others = {guest.stream(device) for guest in guests - {FOREIGN}} - {stream}

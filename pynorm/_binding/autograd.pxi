@@ -1,4 +1,5 @@
-# pynorm.torch's way in. `options` is its Norm; see torch/_routes/_kernel.py for the rest.
+# The entry points for pynorm.torch. `options` is its Norm; see torch/_routes/_kernel.py for the
+# other arguments.
 
 
 cpdef Norm autograd_norm(options):

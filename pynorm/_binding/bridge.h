@@ -15,7 +15,7 @@ namespace pynorm::bridge {
 // Unwinds the core after a callback has set a Python exception.
 struct PythonError {};
 
-// A library's own account of why it has no memory.
+// An array library's own out-of-memory message.
 struct OutOfMemory : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -25,7 +25,7 @@ cdef class _Table:
     """The names in a table of operands, as Python's strings."""
 
     cdef native.Operands operands
-    cdef list names, labels  # the second for messages
+    cdef list names, labels  # labels are for error messages
     cdef dict rows  # by name
     cdef int weight, bias, mean, rstd
 
@@ -208,13 +208,13 @@ cdef class _Call(_Viewer):
         return 0
 
     cdef inline bint is_brief(self) noexcept:
-        """Over in microseconds: releasing the GIL would be a good part of that, and help nobody."""
+        """Whether the call takes only microseconds, so that releasing the GIL is not worth it."""
         if self.device != HOST or self.norm.exchange != NULL:
             return False
         return 0 < native.element_count(self.view(0)[0]) <= MOST_VALUES_WITH_THE_GIL
 
     cdef int check_copied_outputs(self) except -1:
-        """The core sees only the copies, so it cannot tell where the originals overlap."""
+        """Checks copied outputs for overlap, since the core sees only the copies."""
         cdef int index
         earlier = []
         for index, name in enumerate(self.table.labels):
@@ -234,6 +234,6 @@ cdef class _Call(_Viewer):
             earlier.append(memory)
 
     cdef int explain(self, object error) except -1:
-        """Raises a lack of memory as the users of the call's library expect it."""
+        """Re-raises an out-of-memory error as the exception type of the call's library."""
         if self.library is not None:
             self.library.raise_if_out_of_memory(error)

@@ -1,5 +1,5 @@
 # cython: auto_pickle=False, binding=False, boundscheck=False, wraparound=False
-"""The way from Python into the C++ core: view the arrays, allocate, one call without the GIL."""
+"""Python's entry to the C++ core: view the arrays, allocate results, call without the GIL."""
 
 cimport cython
 cimport numpy as cnp
@@ -118,7 +118,7 @@ cdef class Norm:
         self, dy, x, stats, needs, out, accumulate, weight=None, bias=None, where=None,
         segments=None, frozen=False, *, bint from_output=False, copy_dtype=None, **operands
     ):
-        """The gradients by name. With a `copy_dtype`, a plain tuple that ends with dx in that."""
+        """The gradients by name. With `copy_dtype`, a plain tuple ending with dx in that dtype."""
         cdef native.Backward arrays
         arrays.from_output, arrays.frozen = from_output, _flag("frozen", frozen)
         if where is not None or segments is not None:

@@ -1,4 +1,4 @@
-# What pynorm.distributed needs on a GPU. A `message` is its DeviceMessage.
+# What pynorm.distributed needs on a GPU. A `message` is a DeviceMessage of that package.
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize

@@ -29,7 +29,7 @@ cdef void _connect(native.CallbackExchange* exchange, object link, int ranks) no
 
 
 def all_gather(link, int ranks, mine):
-    """A kernel's exchange for values found otherwise: every rank's float64 vector, a row each."""
+    """Runs a kernel's all-gather on any float64 vector, and returns a row for each rank."""
     cdef native.Array sent, received
     cdef native.CallbackExchange exchange
     cdef _Viewer viewer = _Viewer.__new__(_Viewer)

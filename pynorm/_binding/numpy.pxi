@@ -20,14 +20,14 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
 
 cdef enum:
-    LARGE_RESULT = 32768  # the bytes from which aligned, reused memory is worth a change of policy
+    LARGE_RESULT = 32768  # results of this many bytes or more use _result_policy
 
 cdef int _bfloat16_number = -1  # known once an array of it has been seen
-cdef list _numpy_dtypes = [None] * len(DTYPES)  # likewise
+cdef list _numpy_dtypes = [None] * len(DTYPES)  # each filled in on first use
 
 
 cdef inline int _log_size(native.DType dtype) noexcept:
-    """For shifts, since a division for each stride would show in a small call."""
+    """log2 of the dtype's size, since a division for each stride would slow a small call."""
     cdef int size = native.size_of(dtype)
     return (size >> 1) - (size >> 3)
 
@@ -54,7 +54,7 @@ cdef bint _find_dtype(cnp.ndarray array, native.DType* dtype, bint or_8_bit=Fals
 
 
 cdef bint _view_numpy(cnp.ndarray array, native.Array* view, bint or_8_bit=False) except -1:
-    """Fills the view and returns True if the core can use the array as it lies."""
+    """Fills the view and returns True if the core can use the array without a copy."""
     if not (_find_dtype(array, &view.dtype, or_8_bit) and cnp.PyArray_ISBEHAVED_RO(array)):
         return False
     _view_layout(array, view)

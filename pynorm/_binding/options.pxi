@@ -16,7 +16,7 @@ cdef tuple OPERATORS = ("layer", "rms", "l2", "group", "instance", "batch")
 cdef tuple EPS_MODES = ("add", "max")
 cdef tuple ACTIVATIONS = (None, *_names(native.kActivationNames, native.kActivationCount)[1:])
 cdef tuple GATE_ACTIVATIONS = _names(native.kGateActivationNames, native.kGateActivationCount)
-cdef dict _dtype_numbers = {}  # by the values that have named one
+cdef dict _dtype_numbers = {}  # a cache, keyed by the value that the caller passed
 
 
 cdef tuple _names(const char* const* names, int count):
@@ -53,7 +53,7 @@ cdef int64_t _integer(str name, object value, str wanted="an int") except? -1:
 
 cdef int _choice(str name, object value, tuple choices) except -1:
     cdef int number
-    for number in range(len(choices)):  # a literal is the very same object
+    for number in range(len(choices)):  # string literals are interned
         if value is choices[number]:
             return number
     for number in range(len(choices) if value is None or isinstance(value, str) else 0):

@@ -23,9 +23,9 @@ class ResultMemory {
   size_t spare_bytes() const { return spare_bytes_; }
 
  private:
-  // A block starts with this, which leaves its data at the start of a page. Were it a few lines
-  // further into its page than an input is, the processor would take loads for earlier stores and
-  // stall, which can triple a call's time.
+  // The header of a block. Its size puts the data at the start of a page. If a result were a few
+  // cache lines further into its page than an input, loads would falsely depend on earlier stores
+  // (4K aliasing), which can triple a call's time.
   struct alignas(4096) Block {
     size_t capacity;
   };
@@ -89,7 +89,7 @@ class ResultMemory {
 
   PyDataMem_Handler handler_{"pynorm", 1, {this, allocate, allocate_zeros, resize, release}};
   std::mutex mutex_;
-  Block* spares_[kMostSpares];  // the last to be freed last
+  Block* spares_[kMostSpares];  // in the order in which they were freed
   int spare_count_ = 0;
   size_t spare_bytes_ = 0, most_spare_bytes_;
 };

@@ -14,7 +14,7 @@ cdef object _all = ALL
 cdef class _Returns:
     """The results of one kind of call, in order."""
 
-    cdef object kind  # of tuple
+    cdef object kind  # the tuple type
     cdef int count
     cdef int rows[native.kMostRows]
     cdef tuple no_outs

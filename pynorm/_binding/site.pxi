@@ -54,13 +54,13 @@ cdef class _Site:
     cdef int device
     cdef object library  # None for NumPy
     cdef const native.ExchangeApi* api  # the library's, if it has one
-    cdef bint takes_tensors  # the library is PyTorch, and these have memory of their own
+    cdef bint takes_tensors  # whether the arrays are PyTorch tensors that own memory
     cdef native.ExchangeAllocator exchange_allocator
     cdef native.CallbackAllocator callback_allocator
     cdef list kept  # what must live as long as the call
 
     cdef int follow(self, object x, object out) except -1:
-        """Takes x's library. If that cannot make arrays on a GPU, the one of `out` stands in."""
+        """Uses x's library, or that of `out` if x is on a GPU and its library is unknown."""
         library = None if cnp.PyArray_CheckExact(x) else _library_of(x)
         self.device = HOST
         if library is FOREIGN:

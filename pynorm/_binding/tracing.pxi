@@ -43,7 +43,7 @@ def axes_in_x(Norm norm, bint backward, str name, int x_ndim, int ndim):
     """For each axis of an operand, the axis of x whose length it has, or GROUPS, or None for 1.
 
     A mask, or a parameter with more axes than its plain shape, may also have a 1 on any. If the
-    operand cannot have `ndim` axes, the answer is that for its plain shape. Segments have the one
+    operand cannot have `ndim` axes, the result describes its plain shape. Segments have the one
     axis OFFSETS, and their number takes the place of axis 0 in a statistic.
     """
     cdef _Table source = BACKWARD if backward else FORWARD
@@ -55,7 +55,7 @@ GROUPS, OFFSETS = native.kGroups, native.kOffsets
 
 
 def describe(Norm norm, bint backward, inputs, results, bint is_synchronized=False):
-    """Checks a call, whose inputs are a (dtype, shape) by name. Gives those of the results."""
+    """Checks a call, given each input's (dtype, shape) by name. Returns those of the results."""
     cdef _Table source = BACKWARD if backward else FORWARD
     cdef native.Norm options = norm.norm
     cdef native.CallbackExchange never_used

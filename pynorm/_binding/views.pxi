@@ -13,7 +13,7 @@ from pynorm._binding._libraries import (
 
 @cython.no_gc
 cdef class _Viewer(_Site):
-    cdef bint serves_autograd  # which looks after requires_grad and version counters itself
+    cdef bint serves_autograd  # autograd handles requires_grad and version counters itself
     cdef bint quantizes  # so that an 8-bit array may be written
     cdef set guests  # the other libraries that have arrays on the call's GPU
     cdef list changed  # the arrays whose library is told of a write
@@ -90,7 +90,7 @@ cdef class _Viewer(_Site):
         return memory, _copy_for(memory, view)
 
     cdef object make(self, native.Array* view):
-        """A new array as `view` describes it, which then views that."""
+        """Makes the array that `view` describes, and points `view` at it."""
         if self.library is None:
             return _new_numpy(view)
         shape = [view.shape[axis] for axis in range(view.ndim)]
@@ -101,7 +101,7 @@ cdef class _Viewer(_Site):
     cdef object make_like(
         self, object model, native.DType model_dtype, object memory_format, native.Array* view
     ):
-        """Likewise, in the layout that the library gives a result for `model`."""
+        """Like `make`, in the layout that the library gives a result for `model`."""
         if self.library is None or native.is_8_bit(view.dtype):
             return self.make(view)
         if _library_of(model) is not self.library:
@@ -125,14 +125,14 @@ cdef class _Viewer(_Site):
             )
 
     cdef bint is_unaligned(self, const native.Array* view) noexcept:
-        """As the tensors of a memory-mapped checkpoint may be."""
+        """Whether a host array is unaligned, as tensors of a memory-mapped checkpoint may be."""
         return self.device == HOST and <uintptr_t>view.data & (native.size_of(view.dtype) - 1)
 
     cdef bint view_foreign(
         self, str name, object library, object array, native.Array* view, bint writing,
         Accepts accepts
     ) except -1:
-        """False as `_view_tensor` is."""
+        """Fills the view. Returns False for a dtype that `_view_tensor` does not accept."""
         cdef native.Tensor tensor
         cdef bint is_tensor = library is self.library and self.takes_tensors
         if not is_tensor and library.is_pytorch:
@@ -159,7 +159,7 @@ cdef class _Viewer(_Site):
     cdef uint64_t describe(
         self, str name, object library, object array, native.Tensor* tensor
     ) except? 0:
-        """Returns DLPack's flags."""
+        """Fills `tensor` from the array, and returns DLPack's flags."""
         cdef const native.ExchangeApi* api = (
             self.api if library is self.library else _exchange_api_of(library)
         )
@@ -197,7 +197,8 @@ cdef object _not_plain(str name, object tensor):
 
 
 cdef bint _lacks_memory(object tensor, const native.Array* view) except -1:
-    # A view of a freed storage has its offset for an address, so only a low one is suspect.
+    # A view of a freed storage has its storage offset as its address, so only low addresses need
+    # the check.
     cdef uintptr_t address = <uintptr_t>view.data
     return (
         address >> 40 == 0

@@ -51,7 +51,7 @@ class Moments:
 
     @property
     def stats(self) -> Stats:
-        """Those that the operator would return on all the pieces together."""
+        """The statistics that the operator would return on all the pieces together."""
         origin = Origin(*self._origin)
         with np.errstate(all="ignore"):
             if origin.eps_mode == "max":
@@ -96,7 +96,7 @@ class Moments:
 
 
 def _as_array(values: Array) -> Array:
-    """NumPy's arithmetic turns an array without axes into a number."""
+    """Turns a NumPy scalar, which arithmetic makes of a 0-d array, back into an array."""
     return np.asarray(values) if isinstance(values, np.generic) else values
 
 

@@ -41,11 +41,11 @@ def sync_batch_norm(
 ) -> Any:
     """This rank's part of what `batch_norm` gives on the samples of all the ranks of `comm`.
 
-    y = activation((x - mean) * rstd * weight + bias + skip), with the same bits as statistics on
-    every rank. Ranks may hold any number of samples, or none. In training, each must make the call
-    with the same `key`, which names the layer; otherwise it raises `CommunicatorError` and leaves
-    the running statistics as they were. With `training=False` nothing is communicated. Either
-    every rank passes a `where` or none does.
+    y = activation((x - mean) * rstd * weight + bias + skip), with bit-identical statistics on every
+    rank. Ranks may hold any number of samples, or none. In training, each must make the call with
+    the same `key`, which names the layer; otherwise it raises `CommunicatorError` and leaves the
+    running statistics as they were. With `training=False` nothing is communicated. Either every
+    rank passes a `where` or none does.
 
     >>> from concurrent.futures import ThreadPoolExecutor
     >>> def forward(comm, x):
@@ -105,7 +105,8 @@ def sync_batch_norm_backward(
     """The gradients of `sync_batch_norm`: as `batch_norm_backward`, with means over all ranks.
 
     dweight = sum(dy * x̂) and dbias = sum(dy) are over this rank's samples alone, so the ranks'
-    shares add up to the gradient of the whole batch. Training communicates whatever `needs` says.
+    shares add up to the gradient of the whole batch. In training the ranks communicate regardless
+    of `needs`.
 
     >>> (comm,), x = pynorm.distributed.thread_communicators(1), [[1.0], [3.0]]
     >>> layer = {"weight": [1.0], "comm": comm, "training": True, "eps": 0}

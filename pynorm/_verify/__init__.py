@@ -1,1 +1,1 @@
-"""The formulas that the kernels are held against, their error bounds, and `pynorm check`."""
+"""The formulas that the kernels are checked against, their error bounds, and `pynorm check`."""

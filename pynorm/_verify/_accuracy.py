@@ -1,4 +1,4 @@
-"""The error measure and its bounds, and a call's results held against them."""
+"""The error measure, its bounds, and the comparison of a call's results with them."""
 
 import inspect
 import math
@@ -53,7 +53,7 @@ def error(result: Array, exact: Array, least_divisor: float = 0.0) -> float:
 
 
 def quantization_error(q: Array, scale: Array, exact: Array) -> float:
-    """As `error`, of q * scale against the clipped y, with half a step of q free."""
+    """Like `error`, for q * scale against the clipped y, allowing half a quantization step."""
     if q.shape != exact.shape:
         return math.inf
     dtype, scale = q.dtype.name, _stages.scale_per_value(scale, exact)
@@ -104,7 +104,7 @@ def run(
 
 class _Exact(NamedTuple):
     values: dict[str, Array]
-    divisors: dict[str, float]  # the least, for what can cancel
+    divisors: dict[str, float]  # the least divisor of each result that can cancel
     offset: float  # the largest |mean| * rstd
 
 
@@ -198,7 +198,7 @@ def judge_moments(
 def _judge_quantized(
     arguments: Mapping[str, Any], results: Mapping[str, Array], y: Array
 ) -> dict[str, Finding]:
-    """They come from a y that is never rounded to x's dtype, so float32's bound holds."""
+    """Judges q and its scales. Their y is never rounded to x's dtype, so float32's bound holds."""
     q, bound = results["y"], _LIMITS["float32"].value_bound
     if arguments.get("scale") is not None:
         return {"y": Finding(quantization_error(q, arguments["scale"], y), bound)}

@@ -20,7 +20,8 @@ _ACROSS: _Shapes = {"weight": (12,), "bias": (12,)}
 _GATED: _Shapes = {"gate": _SHAPE, "weight": (41,)}
 _RUNNING: _Shapes = {"running_mean": (12,), "running_var": (12,)}
 
-# Operator, the shapes of its arrays after x, and its options. `_controls` makes arrays of some.
+# Operator, the shapes of its arrays after x, and its options. `_controls` turns where, segments and
+# stats into arrays.
 _CALLS: list[tuple[str, _Shapes, dict[str, Any]]] = [
     ("layer_norm", _ALONG, {}),
     ("layer_norm", _ACROSS, {"axis": 1}),

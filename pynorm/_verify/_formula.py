@@ -175,7 +175,7 @@ class Formula:
         return np.asarray(array).astype(self.precision)
 
     def _sum(self, values: Array) -> Array:
-        """Of each statistic's values that count."""
+        """Sums each statistic's values, leaving out those that are masked."""
         sums = self._kept(values).sum(self.axes, keepdims=True)
         if self.offsets is None:
             return self._over_ranks(sums)
@@ -183,7 +183,7 @@ class Formula:
         return np.array(segments, sums.dtype).reshape(len(segments), *sums.shape[1:])
 
     def _spread(self, per_statistic: Array) -> Array:
-        """So that it broadcasts against x."""
+        """Repeats per-segment values for each row, so that they broadcast against x."""
         if self.offsets is None:
             return per_statistic
         return np.repeat(per_statistic, np.diff(self.offsets.astype(np.int64)), 0)

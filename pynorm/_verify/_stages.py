@@ -29,7 +29,7 @@ def sigmoid(z: Array) -> Array:
 
 
 def _normal_cdf(z: Array) -> Array:
-    """In float64, which is as far as Python has the error function."""
+    """Computed in float64, since Python has no more precise error function."""
     return np.vectorize(math.erfc, otypes=[float])(z.astype(float) / -math.sqrt(2)) / 2
 
 

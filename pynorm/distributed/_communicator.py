@@ -14,7 +14,7 @@ _Self = TypeVar("_Self", bound="Communicator")
 
 
 class DeviceMessage(NamedTuple):
-    """An exchange that the core asks for on a GPU. Addresses hold for as long as its call lasts."""
+    """An exchange that the core asks for on a GPU. Its addresses are valid during that call."""
 
     mine: int
     everyone: int
@@ -24,7 +24,7 @@ class DeviceMessage(NamedTuple):
     stream: int
 
     def through_host(self, layer: Layer, exchange: Callable[[Layer, Values], Values]) -> None:
-        """Has `exchange` carry the message, which means waiting for the stream."""
+        """Copies the message through the host for `exchange`, which waits for the stream."""
         cuda, mine = cuda_module(), np.empty(self.values)
         cuda.download(self, mine)
         cuda.upload(self, exchange(layer, mine).ravel())

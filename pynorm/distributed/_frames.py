@@ -90,7 +90,7 @@ class Framing:
 
     @contextlib.contextmanager
     def collective(self, layer: Layer) -> Iterator[None]:
-        """A failure in the block is final: the others' collective would meet this rank's next."""
+        """Makes a failure in the block permanent, since the ranks would then be out of step."""
         try:
             yield
         except BaseException as error:
@@ -105,7 +105,7 @@ class Framing:
             raise CommunicatorError(f"the communicator cannot be used after this: {self.failure}")
 
     def report_late_disagreement(self) -> None:
-        """Each rank learns of it at a different call, so they cannot carry on in step."""
+        """Raises if a kernel saw ranks disagree. It is final: each rank finds out separately."""
         if self.failure is None and self.alarm and (found := self.alarm.disagreement()):
             mine, other_rank, theirs = found
             cause = disagreement(

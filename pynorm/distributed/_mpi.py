@@ -28,7 +28,7 @@ _ONE_CALL = threading.Lock()
 
 
 def _limit_exit(mpi: Any, timeout: float) -> None:
-    """MPI_Finalize waits for every rank, and one has not come. It runs when Python has gone."""
+    """Bounds the wait at exit, where MPI_Finalize would wait for ever for a missing rank."""
     if mpi.Is_finalized():
         return
     if hasattr(sys, "last_value"):  # an exception is ending the program

@@ -26,7 +26,7 @@ _UNIQUE_ID_BYTES = 128
 
 
 def _library_path() -> str:
-    """Either way, a copy that is already in the process comes first, such as PyTorch's."""
+    """Where to load NCCL from. A copy that is loaded already, such as PyTorch's, comes first."""
     with contextlib.suppress(ImportError):
         pathfinder = importlib.import_module("cuda.pathfinder")
         with contextlib.suppress(pathfinder.DynamicLibNotFoundError):
@@ -144,7 +144,7 @@ class NCCLCommunicator(Communicator):
                 self._framing.report_late_disagreement()
                 self._nccl.close()
         finally:
-            self._nccl.abort("the communicator is closed")  # unless it has closed in order
+            self._nccl.abort("the communicator is closed")  # does nothing after a clean close
 
     def _exchange_on_device(self, layer: Layer, message: DeviceMessage) -> None:
         expect_device(self, self._device, message)

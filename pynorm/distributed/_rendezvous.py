@@ -50,7 +50,7 @@ class Rendezvous:
                 self._changed.notify_all()
 
     def leave(self, rank: int) -> None:
-        """No further meeting can be complete, so nobody need wait for one."""
+        """Marks a rank as gone. No further meeting can complete, so the waiting ranks are woken."""
         with self._changed:
             self._gone.add(rank)
             self._changed.notify_all()

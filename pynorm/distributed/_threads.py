@@ -69,7 +69,7 @@ class ThreadCommunicator(Communicator):
 
 
 def _expect_agreement(offers: Sequence[tuple[Layer, Values | None]]) -> None:
-    """An offer has no values where they stay on a GPU."""
+    """Raises unless the ranks agree on the layer and on CPU or GPU. GPU offers have no values."""
     expect_one_layer([layer for layer, _ in offers])
     on_host = [rank for rank, (_, values) in enumerate(offers) if values is not None]
     if 0 < len(on_host) < len(offers):
@@ -124,7 +124,8 @@ class GpuThreadCommunicator(ThreadCommunicator):
             try:
                 nccl.exchange(frames)
             except BaseException as error:
-                # The others have queued theirs, which must not meet this rank's next.
+                # The other ranks have queued their collective, which must not pair with this rank's
+                # next one.
                 nccl.abort(f"rank {self.rank} failed in {layer}: {error!r}")
                 self._rendezvous.leave(self.rank)
                 raise

@@ -66,7 +66,7 @@ def temporary(array: Array) -> Array:
 
 @contextlib.contextmanager
 def _arithmetic_on(array: Array) -> Iterator[None]:
-    """As quiet about zeros as the kernels are, and on the array's own device, as CuPy needs."""
+    """Silences NumPy's warnings, as in the kernels, and selects the array's device for CuPy."""
     is_cupy = hasattr(getattr(array, "device", None), "id")
     with np.errstate(all="ignore"), array.device if is_cupy else contextlib.nullcontext():
         yield
@@ -85,7 +85,7 @@ def rstd_from(var: Array, eps: float) -> Array:
 
 
 def gradient_keywords(req: Requests, out: Outputs, gradients: int = 3) -> dict[str, Any]:
-    """The `needs`, `out` and `accumulate` of an operator that has the first `gradients`."""
+    """The `needs`, `out` and `accumulate` keywords, for an operator with that many `gradients`."""
     requests: Sequence[str] = [req] * gradients if isinstance(req, str) else req
     is_list = isinstance(requests, (list, tuple)) and len(requests) in (gradients, 3)
     if not is_list or any(each not in ("write", "add", "null") for each in requests):

@@ -297,7 +297,7 @@ def SyncBatchNorm_backward(
         return norm.backward(out_grad, data, stats, weight=gamma, bias=gamma, **keywords)
 
     needs, (dx, dgamma, dbeta), accumulate = keywords.values()
-    if dgamma is not None:  # adding zero only checks it, before anything is written
+    if dgamma is not None:  # adding zero validates dgamma before anything is written
         _zero_gradient(gamma, stats, needs[1], dgamma, accumulate=True)
     others = (needs[0], False, needs[2]), (dx, None, dbeta), accumulate
     gradients = norm.backward(out_grad, data, stats, *others, bias=gamma)

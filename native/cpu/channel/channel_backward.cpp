@@ -165,7 +165,7 @@ class Job : public ChannelJob {
   const ChannelBackward& p_;
   TileGrid reduced_;
   GradientPartials partials_;
-  mutable double count_;  // of the values behind a statistic, which the ranks' exchange adds up
+  mutable double count_;  // values per statistic, over all ranks after the exchange
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ class ChannelJob : public OptionalSteps {
   int64_t reduce_parts = 0, apply_parts = 0, slot_size = 0;
 
  protected:
-  // A slot starts with these arrays, each with a value per channel.
+  // A unit's scratch memory, its slot, starts with these arrays, each with a value per channel.
   enum Column { kMean, kRstd, kWeight, kBias, kSumG, kSumGx, kColumnCount };
 
   ChannelJob(const ChannelProblem& problem, const ChannelUnits& units, const Schedule& schedule,
@@ -30,17 +30,17 @@ class ChannelJob : public OptionalSteps {
     }
   }
 
-  // What is left of a task's unit.
+  // The part of a task's unit that batches have not finished.
   ChannelUnits::Unit unit_of(const Task& task) const {
     const auto unit = units_[task.unit];
     return units_.part_of(unit, Span{0, unit.groups.count}.from(task.done));
   }
 
-  // Each has room for a last vector that starts anywhere.
+  // Each column is padded, so that a whole vector can start at any of its values.
   int64_t column_size() const { return units_.most_channels + 8; }
   double* column(const Task& task, int which) const { return task.slot + which * column_size(); }
 
-  // They need whole groups of whole rows in one tile, and a plain kernel.
+  // Batches need whole groups of whole rows in one tile, and a plain kernel.
   bool takes_batches(const TileGrid& reduced) const {
     constexpr Stages kTaken =
         without(kChannelDriverStages, Stages::exchange | Stages::uncentred_groups) |
@@ -78,7 +78,7 @@ class ChannelJob : public OptionalSteps {
     repeat_each(per_group, unit.groups.count, shape_.group_size(), column(task, which));
   }
 
-  // With `prefetch_next`, reading it brings in the next unit.
+  // With `prefetch_next`, reading the operand prefetches the next unit.
   Operand operand(Vector array, const Task& task, const ChannelUnits::Unit& unit,
                   bool prefetch_next = false) const {
     if (!array.data) return {};
@@ -94,7 +94,7 @@ class ChannelJob : public OptionalSteps {
     Tile tile(task.memory, caching_.is_near);
     tile.form = Form::channel;
     tile.pipeline = pipeline_for_tiles(problem_);
-    tile.pipeline.stages = without(tile.pipeline.stages, Stages::frozen);  // only dx heeds it
+    tile.pipeline.stages = without(tile.pipeline.stages, Stages::frozen);  // only dx depends on it
     tile.mean = column(task, kMean);
     tile.rstd = column(task, kRstd);
     tile.channel_weight = column(task, kWeight);
@@ -102,7 +102,7 @@ class ChannelJob : public OptionalSteps {
     return tile;
   }
 
-  // Into this rank's message.
+  // Copies a unit's sums into this rank's message.
   void post(const PartialSums& sums, const ChannelUnits::Unit& unit) const {
     const PartialSums place = share_of(unpack(message_), unit);
     std::copy_n(sums.first, unit.channels.count, place.first);

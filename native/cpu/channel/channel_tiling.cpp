@@ -6,22 +6,24 @@
 namespace pynorm::cpu {
 namespace {
 
-// Rows of fewer lanes than kNarrowRow are taken several at a time, as one long row. Folding aims
-// at a whole number of kFoldedLanes, and leaves kLeastFoldedRows to sum down.
+// Rows of fewer than kNarrowRow values are folded: several are taken as one long row. Folding aims
+// at a width that is a multiple of kFoldedLanes, and leaves at least kLeastFoldedRows rows.
 constexpr int64_t kNarrowRow = 64, kMostFolded = 64, kFoldedLanes = 32, kLeastFoldedRows = 16;
 
-constexpr int64_t kRunBytes = 4 * kKiB;     // the least of a unit that lies together in memory
-constexpr int64_t kGroupsInOnePass = 4096;  // of a unit with nothing to reduce
-constexpr int64_t kNearChannels = 2048;     // whose float64 statistics stay in a core's cache
+constexpr int64_t kRunBytes = 4 * kKiB;     // the shortest contiguous run that a unit should have
+constexpr int64_t kGroupsInOnePass = 4096;  // per unit, when there is nothing to reduce
+constexpr int64_t kNearChannels = 2048;     // so many channels' statistics fit in a core's cache
 
-// A tile is an eighth of its unit, within what repays a call and what stays in a core's cache.
-// Beyond kMostTiles they grow instead, which bounds the partial sums.
+// A tile is an eighth of its unit, but large enough to amortize a call and small enough for a
+// core's cache. Tiles grow beyond that to keep their number within kMostTiles, which bounds the
+// memory for partial sums.
 constexpr int64_t kUsualTiles = 8, kMostTiles = 256;
 constexpr int64_t kSmallTileBytes = 64 * kKiB, kLargeTileBytes = 256 * kKiB;
-// The least of x that a channel's 16 bytes of partial sums stand for.
+// The fewest bytes of x that a tile has per channel, whose partial sums take 16 bytes.
 constexpr int64_t kBytesPerSum = 512;
 
-// Across fills every lane, and pays for it per column, so it needs short runs and rows enough.
+// The `across` kernels fill every lane, but have a fixed cost per column. So they are chosen only
+// for short runs and enough rows.
 constexpr int64_t kLongestRunAcross = 128, kRowsPerColumnAcross = 4;
 
 // Pieces are multiples of these, so that vectors and the rows in flight come out whole.
@@ -86,13 +88,15 @@ void run_on_lanes(Operation operation, Tile& tile, int64_t inner, bool from_memo
 ChannelUnits::ChannelUnits(const ChannelProblem& problem, bool reduces) : shape_(problem.shape) {
   const int64_t run = shape_.group_size() * shape_.inner * size_of(problem.x.dtype);
   bytes = shape_.samples * shape_.groups * run * shape_.outer;
-  // Channels first, a unit is one run that may span samples. Otherwise it is as narrow as can be.
+  // Channels first, a unit is one run that may span samples. Otherwise it has as few channels as
+  // possible.
   int64_t most = std::max(kRunBytes, bytes_per_unit(bytes, kUnitsForAnyTeam) /
                                          std::max<int64_t>(shape_.outer, 1)) /
                  run;
   most = std::min(most, (shape_.outer == 1 ? kMaxStatistics : kNearChannels) / shape_.group_size());
-  // With nothing to reduce it is wide, and threads share its parts in memory order. The operators
-  // before and after do the same, so each thread finds its values in its own cache.
+  // With nothing to reduce, a unit is wide and threads share its parts in memory order. The
+  // operators before and after this one split their work that way too, so each thread finds its
+  // values in its own cache.
   if (!reduces && shape_.outer > 1) most = kGroupsInOnePass;
   groups_ = Split::to_share(shape_.groups * (shape_.outer == 1 ? shape_.samples : 1), most,
                             kChannelGrain);
@@ -137,7 +141,8 @@ TileGrid::TileGrid(int64_t outer, int64_t channels, int64_t inner, int64_t outer
   channels_ = Split::into(channels, most_channels, kChannelGrain);
   const int64_t rows = std::max(per_tile / (channels_.length * inners_.length),
                                 ceil_div(kBytesPerSum / size, inners_.length));
-  // Tiles that fold have a multiple of kMostFolded rows. The rest get one of their own.
+  // Tiles that fold have a multiple of kMostFolded rows. The remaining rows get a tile of their
+  // own.
   const bool folds = across_ && outer_stride < kNarrowRow;
   outers_ = folds ? Split::into(outer / kMostFolded * kMostFolded, std::max(rows, kMostFolded),
                                 kMostFolded)

@@ -6,7 +6,7 @@
 
 namespace pynorm::cpu {
 
-// What the drivers see to. They leave the other stages to the kernels.
+// The stages that the drivers handle. They leave the others to the kernels.
 constexpr Stages kChannelDriverStages = kAffine | Stages::broadcast | Stages::parameter_sets |
                                         Stages::cast | Stages::exchange | Stages::uncentred_groups;
 constexpr Stages kChannelStages =
@@ -41,7 +41,7 @@ class ChannelUnits {
 // tiles that differ only in their channels make up a segment, which has one set of partial sums.
 class TileGrid {
  public:
-  // Sums are the same whenever `least_parts` is.
+  // The order of the sums depends on `least_parts`, and not on the number of threads.
   TileGrid(int64_t outer, int64_t channels, int64_t inner, int64_t outer_stride, DType dtype,
            int64_t least_parts = 1);
 

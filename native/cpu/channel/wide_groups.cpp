@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kSliceChannels = 512;
 
-// A thread's values for each channel of its slice.
+// A thread's scratch memory, with a value for each channel of its slice.
 struct SliceMemory {
   KernelMemory kernel;
   double mean[kSliceChannels], rstd[kSliceChannels], weight[kSliceChannels], bias[kSliceChannels];
@@ -115,7 +115,7 @@ class Slices {
     return grid_.merged(kGradientSums, sums, slice.channels.count);
   }
 
-  // A slice is one run of values at each outer.
+  // A slice is one contiguous run of values at each outer index.
   Moments moments(const Slice& slice) const {
     Moments moments{static_cast<double>(shape_.outer * slice.channels.count * shape_.inner), 0, 0};
     Tile tile = tile_of_x(slice);
@@ -207,7 +207,8 @@ void solve_in_slices(const ChannelBackward& p, Workspace& workspace) {
     if (p.channels_per_weight == 1) write_gradient(m.dweight, span, p.dweight);
   });
 
-  // Each statistic's first part takes the others, and a shared parameter's the other samples'.
+  // Adds each statistic's parts into its first part. Where samples share a parameter, also adds
+  // each sample's gradient into the previous sample's.
   for (int64_t s = statistics - 1; s >= 0; --s) {
     SliceSums& all = parts[s * pieces];
     for (const SliceSums* part = &all + 1; part < &all + pieces; ++part) {

@@ -7,7 +7,8 @@ namespace pynorm::cpu {
 namespace {
 
 bool wants_dweight_or_dbias(const FeatureBackward& p) { return p.dweight.data || p.dbias.data; }
-// Sums down the statistics. A gradient per statistic is one of the sums that dx needs anyway.
+// Whether dweight or dbias needs a sum over the statistics. With parameters per statistic they do
+// not, since they are the sums that dx needs anyway.
 bool wants_parameters(const FeatureBackward& p) {
   return wants_dweight_or_dbias(p) && !p.has(Stages::parameters_per_statistic);
 }
@@ -20,21 +21,23 @@ int64_t set_count(const FeatureBackward& p) {
 }
 
 // Along rows, the pass that writes dx also sums the parameters' gradients, which saves them a pass
-// of their own. It does so even if dx is not wanted, for the same bits.
+// of their own. That pass is used even if dx is not wanted, so that the gradients have the same
+// bits either way.
 bool sums_with_dx(const FeatureBackward& p) {
   return wants_parameters(p) && (p.shape.rows || NarrowColumns::suits(p.shape));
 }
 
-// Whether an activation's slope is better kept from the first pass than found again in the next.
+// Whether dz should be kept from the first pass, because the activation is costly to recompute.
 bool would_keep_dz(const FeatureBackward& p) {
   return p.shape.rows && p.shape.reduced <= kMaxSegment && wants_inputs(p) &&
          cost_of(p.pipeline.stages & kActivations) > 1;
 }
 
-// A slot holds a unit's two sums for each segment, and the first take the others.
+// A slot holds a unit's two sums for each segment. They are merged into the first segment's.
 //
-// Where a set of parameters has too few rows to afford partial sums as long as a row, one thread
-// takes each segment down all of them, so its sums are whole and go straight to dweight and dbias.
+// Where a set of parameters has too few rows to justify partial sums as long as a row, one thread
+// takes each segment through all the rows. Its sums are then complete, and go straight to dweight
+// and dbias.
 class Job : public OptionalSteps {
  public:
   Job(const FeatureBackward& problem, const FeatureTiling& tiling, const Work& work,
@@ -56,7 +59,8 @@ class Job : public OptionalSteps {
     if (sums_with_dx(p_) && p_.x.dtype != DType::float64) {
       recent_by_thread_ = schedule.by_unit || by_segment_;
       recent_stride_ = (by_segment_ ? 1 : applied_.pieces) * recent_part();
-      // A core prefetches past the end of its own, and would take lines from the next on each row.
+      // The padding keeps the hardware prefetcher, which runs past the end of a thread's sums, from
+      // taking the next thread's cache lines on every row.
       recent_size_ = 2 * recent_stride_ + (schedule.by_unit && schedule.threads > 1) * kKiB;
       recent_ = workspace.take<float>((recent_by_thread_ ? schedule.threads : work.blocks) *
                                       recent_size_);
@@ -129,7 +133,7 @@ class Job : public OptionalSteps {
   int64_t reduce_parts, apply_parts, slot_size;
 
  private:
-  // For each statistic of a tile.
+  // An array that holds `value`, 0 or 1, for each statistic of a tile.
   static const double* all(int value) {
     static_assert(kMaxStatistics <= kMaxSegment);
     return static_cast<const double*>(constant(value, DType::float64).data);
@@ -152,7 +156,8 @@ class Job : public OptionalSteps {
     return tile;
   }
 
-  // The sums of a statistic that has its own parameters lack the weight, and are their gradients.
+  // With parameters per statistic, the unweighted sums are dbias and dweight. This writes those,
+  // and then multiplies the sums by the weight for dx.
   void write_and_weigh(const Task& task, const FeatureTiling::Unit& unit, PartialSums sums) const {
     const Span span{unit.first_statistic, unit.statistics()};
     write_gradient(sums.first, span, p_.dbias), write_gradient(sums.second, span, p_.dweight);
@@ -206,7 +211,8 @@ class Job : public OptionalSteps {
   }
 
   void close_parameter_sums(const Task& task, Span segment, const Tile& tile) const {
-    // At the same rows whatever the threads, since that decides how the sums are rounded.
+    // The float32 sums are flushed at the same rows for any number of threads, since that decides
+    // how they are rounded.
     const int64_t units = std::max<int64_t>(kMostRecentRows / tiling_.unit_statistics, 1);
     if (recent_ && (task.is_last || (task.unit + 1) % units == 0)) {
       kernels().empty_into(tile.recent_dweight, tile.dweight, segment.count);
@@ -232,7 +238,7 @@ class Job : public OptionalSteps {
   NarrowColumns columns_;
   Caching caching_;
   bool keeps_dz_;
-  // Float32 sums of the latest rows. A thread that takes a block from end to end reuses its own.
+  // Float32 sums of the latest rows. A thread that takes a block from end to end reuses one buffer.
   float* recent_ = nullptr;
   int64_t recent_stride_ = 0, recent_size_ = 0;
   bool recent_by_thread_ = false;

@@ -11,7 +11,7 @@ namespace {
 
 const FeatureOperand& normalized(const FeatureForward& p) { return p.total.data ? p.total : p.x; }
 
-// A sum has no statistics, so rows that adjoin in every operand can be one.
+// The add is elementwise, so rows that are contiguous in every operand can be joined into one.
 void join_rows(Tile& tile) {
   bool adjoin = true;
   tile.for_each_operand([&](const Operand& operand) {
@@ -73,7 +73,8 @@ class Job : public OptionalSteps {
     const auto unit = tiling_.unit(task);
     const Span segment = tiling_.segments[part];
     Tile tile = tiling_.tile(unit, segment, task.memory, caching_);
-    tile.pipeline.stages = tile.pipeline.stages & Stages::gate_x;  // the others come later
+    // The other stages run after the moments.
+    tile.pipeline.stages = tile.pipeline.stages & Stages::gate_x;
     if (!p_.has(Stages::gate_x)) tile.gate = {};
     if (p_.residual.data) add_residual(task, unit, segment, tile);
     tile.x = source(task, unit, segment);
@@ -148,7 +149,8 @@ class Job : public OptionalSteps {
     columns_.run(kNormalize, tile, task.thread);
   }
 
-  // The distance at which reading `from` prefetches the next unit of `array`, if they are alike.
+  // The prefetch distance from `from` to the next unit of `array`, or 0 if the two differ in dtype
+  // or strides.
   int64_t to_next(const FeatureOperand& array, const Operand& from, const FeatureTiling::Unit& unit,
                   Span segment) const {
     const Operand here = tiling_.operand(array, unit, segment);

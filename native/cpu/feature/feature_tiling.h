@@ -10,7 +10,7 @@
 
 namespace pynorm::cpu {
 
-// What the drivers see to. They leave the other stages to the kernels.
+// The stages that the drivers handle. They leave the others to the kernels.
 constexpr Stages kFeatureDriverStages = kAffine | Stages::broadcast | Stages::parameter_sets |
                                         Stages::parameters_per_statistic | Stages::clamp |
                                         Stages::cast | Stages::quantize | Stages::from_output;
@@ -35,7 +35,7 @@ class FeatureTiling {
                    "the CPU's kernels");
     const int64_t size = size_of(dtype), statistic_bytes = shape_.reduced * size;
     bytes = shape_.outer * shape_.inner * statistic_bytes;
-    if (shape_.rows) {  // large enough to repay a kernel call, small enough to prefetch
+    if (shape_.rows) {  // large enough to amortize a kernel call, small enough to prefetch
       const int64_t rows = std::max(bytes_per_unit(bytes, least_units) / statistic_bytes,
                                     std::clamp<int64_t>(256 * kKiB / statistic_bytes, 1, 4));
       inners = Split::to_share(shape_.inner, std::min({rows, most_rows, kMaxStatistics}), 16);
@@ -49,7 +49,7 @@ class FeatureTiling {
       const int64_t rows = std::max<int64_t>(512, 128 * kKiB / (inners.length * size));
       segments = Split::into(shape_.reduced, std::min(rows, kMaxSegment), 32);
     }
-    // A few short columns would not repay a kernel call, so a unit may take those of many outers.
+    // A few short columns would not amortize a kernel call, so a unit may span many outer indices.
     const int64_t values =
         NarrowColumns::suits(shape_) ? NarrowColumns::kMostValues : 32 * kKiB / size;
     const int64_t depth = std::min(values / shape_.reduced, kMaxStatistics) / shape_.inner;
@@ -58,13 +58,14 @@ class FeatureTiling {
     units = outers_.pieces * inners.pieces;
     unit_statistics = outers_.length * inners.length;
     unit_bytes = unit_statistics * statistic_bytes;
-    // A partial vector takes as long as a whole one, and a statistic as long as two.
+    // A partial vector takes as long as a whole one, and each statistic's own work as long as two
+    // vectors.
     const int64_t width = size * (shape_.rows ? shape_.reduced : shape_.inner);
     effort = bytes * cost_of(problem.pipeline.stages) * ceil_div(32, width) +
              64 * shape_.outer * shape_.inner;
   }
 
-  // What is left of a task's unit.
+  // The part of a task's unit that batches have not finished.
   Unit unit(const Task& task) const {
     const int64_t piece = outers_.pieces == 1 ? 0 : task.unit / inners.pieces;
     const Span outer = outers_[piece],
@@ -72,7 +73,7 @@ class FeatureTiling {
     return {outer, inner, outer.begin * shape_.inner + inner.begin};
   }
 
-  // They need whole statistics in a tile's rows, and a plain kernel.
+  // Batches need whole statistics in a tile's rows, and a plain kernel.
   bool takes_batches() const {
     return shape_.rows && segments.pieces == 1 && !per_statistic &&
            is_within(problem_.pipeline.stages, kFeatureDriverStages | plain_stage(form()));
@@ -127,12 +128,12 @@ class FeatureTiling {
     return {first, first + unit_statistics, static_cast<double>(segments[part].count)};
   }
 
-  // A parameter that runs along the reduced axis, if this one does.
+  // Returns the parameter if it runs along the reduced axis, and otherwise an absent one.
   Parameter along_reduced(Parameter parameter) const {
     return per_statistic ? Parameter{} : parameter;
   }
 
-  // With parameters per statistic, a slot ends with those of its unit.
+  // With parameters per statistic, a slot ends with its unit's weights and biases.
   int64_t size_of_parameters() const { return per_statistic * 2 * unit_statistics; }
   void read_parameters(const Unit& unit, double* slot_end) const {
     const Span span{unit.first_statistic, unit.statistics()};

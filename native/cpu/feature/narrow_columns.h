@@ -1,4 +1,4 @@
-// Columns too few to fill a vector are turned into rows, in a thread's own memory.
+// Columns too few to fill a vector are transposed into rows, in a buffer per thread.
 #pragma once
 
 #include "backend.h"
@@ -22,7 +22,7 @@ class NarrowColumns {
     if (!copies_) return cpu::run(operation, tile);
     Copy* copy = copies_ + thread * kCopies;
     if (operation == kAdd) {
-      copy->source = nullptr;  // the next x is this total, perhaps where the last one lay
+      copy->source = nullptr;  // drops the cached x: the new total may have the same address
       return cpu::run(operation, tile);
     }
     Tile turned = tile;
@@ -31,7 +31,7 @@ class NarrowColumns {
     auto turn = [&](Operand& operand, bool is_read, bool is_output) {
       Copy& own = *copy++;
       if (!operand.data) return;
-      // The passes over one tile follow each other, so an input is often there already.
+      // The passes over one tile follow each other, so an input has often been transposed already.
       if (is_read && !own.holds(tile, operand)) {
         move(tile, operand, own, true);
         own.source = operand.data, own.depth = tile.depth, own.rows = tile.rows;

@@ -52,9 +52,9 @@ class Quantizer {
   }
 
  private:
-  static constexpr int64_t kNearValues = 4096;  // that stay in the nearest cache
+  static constexpr int64_t kNearValues = 4096;  // so many values stay in the L1 cache
 
-  // visit(use) calls use(values, where in the block) on all of it.
+  // visit(use) must call use(values, their span in the block) for every part of the block.
   template <class Visit>
   void write_block(int64_t index, char* to, const Visit& visit) const {
     const Kernels& isa = kernels();

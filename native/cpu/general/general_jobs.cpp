@@ -37,7 +37,7 @@ class Job {
   void write(void (*kernel)(const Problem&, const GeneralTile&), const Problem& problem,
              const GeneralTask& task, int64_t part, GeneralTile tile) const {
     tile.is_plain = is_plain_, tile.streams = streams_;
-    // The inputs are in cache, so memory is free to bring in those of the next unit.
+    // If the inputs are in cache, the memory bandwidth is free to prefetch those of the next unit.
     const Offsets next = task.is_cached ? units_.distance_to_next(task.unit) : Offsets{};
     units_.for_each_tile(task.unit, part, tile, [&](GeneralTile each) {
       if (each.rows.length == 1) std::swap(each.sets, each.rows);
@@ -68,7 +68,7 @@ class Job {
     return {task.unit.cells.begin / group_, task.unit.cells.count / group_};
   }
 
-  // Gives each cell the value of its statistic. That may be in place.
+  // Gives each cell the value of its statistic. `to` may be `values`.
   PerCell spread(const double* values, double* to, const GeneralTask& task) const {
     if (group_ == 1) return {values, task.unit.cells.begin};
     for (int64_t i = statistics_of(task).count - 1; i >= 0; --i) {
@@ -177,7 +177,8 @@ class ForwardJob : Job {
     cells.count[i] = moments.count, cells.first[i] = moments.mean, cells.second[i] = moments.m2;
   }
 
-  // Chan's update for many at once, from the mean of a cell that has values.
+  // Merges a group's cells by Chan's formula, shifted by the mean of the first cell that has
+  // values.
   Moments merge_group(Cells cells) const {
     int64_t filled = 0;
     while (filled + 1 < group_ && cells.count[filled] == 0) ++filled;

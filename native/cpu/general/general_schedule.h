@@ -1,6 +1,6 @@
 // Runs reduce, merge and apply over the units of a walk. A thread takes a unit through all three
-// while it is in cache, unless the unit is a large share of the call or ranks must meet. Then all
-// threads share its parts, a step at a time.
+// while it is in cache, unless the unit is a large share of the call or ranks exchange statistics.
+// Then all threads share its parts, a step at a time.
 #pragma once
 
 #include "backend.h"
@@ -10,7 +10,7 @@
 
 namespace pynorm::cpu {
 
-// What a step is given.
+// The argument of a job's steps.
 struct GeneralTask {
   GeneralUnits::Unit unit;
   Cells cells;
@@ -59,7 +59,7 @@ class GeneralSchedule {
 
   struct SharedUnit {
     GeneralUnits::Unit unit;
-    int64_t place;  // of its first part's cells
+    int64_t place;  // the offset of its first part's cells
   };
   struct Part {
     size_t unit;
@@ -128,7 +128,7 @@ class GeneralSchedule {
         job_.reduces);
   }
 
-  // In rank order, so that all get the same bits.
+  // Merges the ranks' cells in rank order, so that all ranks get the same bits.
   template <class TaskOf>
   void exchange(const TaskOf& task_of) const {
     const int64_t cells = problem_.walk->cells();

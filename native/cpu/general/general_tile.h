@@ -5,7 +5,7 @@
 
 namespace pynorm::cpu {
 
-// The rows that a sum across adds in registers.
+// The number of rows that sum_across() adds in registers.
 constexpr int64_t kRowsTogether = 8;
 
 // Per cell: how many values it has, and their mean and m2 or two sums.
@@ -23,7 +23,7 @@ struct PerCell {
   int64_t first_cell = 0;
 };
 
-// A box of a walk, along the last dimension of its sets and of its rows.
+// A block of a Walk that spans only the last dimension of its sets and of its rows.
 struct GeneralTile {
   Offsets start;
   Dimension sets, rows, columns;
@@ -40,7 +40,7 @@ struct GeneralKernels {
   // Σ 1, Σ d and Σ d², with d = x - mean.
   void (*sum_deviations)(const GeneralForward&, const GeneralTile&);
   void (*write_y)(const GeneralForward&, const GeneralTile&);
-  // Σ 1, Σ dz and Σ dz * x̂; or likewise of g.
+  // Σ 1, Σ dz and Σ dz * x̂, with g in place of dz if weighs_values().
   void (*sum_gradients)(const GeneralBackward&, const GeneralTile&);
   void (*write_dx)(const GeneralBackward&, const GeneralTile&);
 };

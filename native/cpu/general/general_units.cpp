@@ -6,10 +6,10 @@ namespace pynorm::cpu {
 namespace {
 
 constexpr int64_t kPartValues = 1 << 15;  // a unit of one part stays in a core's own cache
-constexpr int64_t kUsualCells = 1024;     // of a unit, unless a statistic has more
-constexpr int64_t kLeastRows = 128;       // of a part across, whose sums are then small beside it
-constexpr int64_t kLeastRun = 256;        // values that a unit takes from one place
-constexpr int64_t kGrain = 32;            // columns
+constexpr int64_t kUsualCells = 1024;     // per unit, unless one statistic has more
+constexpr int64_t kLeastRows = 128;  // per part if `across`, so that its sums are small beside it
+constexpr int64_t kLeastRun = 256;   // the fewest contiguous values that a unit should read
+constexpr int64_t kGrain = 32;       // columns
 
 // Pieces of `most` rounded to whole groups.
 Split in_groups(int64_t total, int64_t most, int64_t group) {
@@ -57,7 +57,7 @@ void GeneralUnits::read_offsets(const Segments& segments) {
          " to ", offsets_[last]);
 }
 
-// Short neighbours share a unit of one part.
+// Groups neighbouring short segments into units of one part.
 void GeneralUnits::gather_segments() {
   const int64_t segments = walk_.sets.count();
   const int64_t most = std::max<int64_t>(kUsualCells / walk_.columns.length, 1);

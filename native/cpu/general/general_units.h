@@ -15,7 +15,8 @@ class GeneralUnits {
     int64_t parts() const { return std::max<int64_t>(rows.pieces, 1) * along.pieces; }
 
     Span sets, columns, cells;
-    Split rows, along;  // its parts; with segments, the rows are those of all
+    // The cuts into parts; with segments, `rows` spans all of the unit's segments.
+    Split rows, along;
     int64_t values;
   };
 
@@ -24,7 +25,8 @@ class GeneralUnits {
 
   Unit operator[](int64_t index) const;
 
-  // From the first value of a unit to that of the next one, if that is evenly spaced.
+  // The offsets from a unit's first value to the next unit's, assuming that units are evenly
+  // spaced.
   Offsets distance_to_next(const Unit& unit) const;
 
   // Calls visit(tile) for each tile of a part, with `tile.sums` moved on to the tile's first cell.
@@ -87,7 +89,8 @@ class GeneralUnits {
   Split sets_, strips_, along_;
   int64_t rows_per_part_;
   std::vector<int64_t> offsets_;
-  std::vector<int64_t> first_segments_;  // of each run that makes units, and the end
+  // The first segment of each run that shares units, and then the number of segments.
+  std::vector<int64_t> first_segments_;
 };
 
 }  // namespace pynorm::cpu

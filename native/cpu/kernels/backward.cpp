@@ -7,20 +7,21 @@
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
 
-// Some values as they were read, and what the norm itself sees of them inside its stages.
+// A vector of x and dy as loaded, and the values d and dz that the bare norm sees inside its
+// stages.
 template <class V>
 struct Inside {
-  V x, dy;  // x is less the centre
+  V x, dy;  // the centre has been subtracted from x
   V d{}, dz{};
   Gate<V> gate{};
 };
 
-// The wide path finds dz again, so that no bit depends on whether it was kept.
+// The float64 path recomputes dz, so that results do not depend on whether dz was kept.
 template <class Format, bool across, Form form>
 constexpr bool kMayKeepDz =
     std::is_same_v<Format, Fused> && !across && (form == Form::centred || form == Form::uncentred);
 
-// A function of (column, lanes) that gives them along one row.
+// Returns a function of (column, lanes) that gives the Inside values along one row.
 template <class Format, bool across, Form form, bool follows_sums, class Pointwise>
 auto read_inside(const Tile& tile, const Pointwise& stages, Row row, bool prefetches) {
   const auto& c = CoefficientsOf<Format, across, form>::of(tile);
@@ -68,7 +69,8 @@ struct GradientSums {
   static constexpr Form equivalent(Form form) { return form; }
   static constexpr Stages kStages = kActivations;
 
-  // Leaves the sums of `count` rows from `top` in the tile's memory, and says whether they fit.
+  // Leaves the sums of `count` rows from `top` in the tile's memory, and says whether they are
+  // within the range of Real.
   template <class Format, bool across, Form form>
   static bool find(const Tile& shared, int64_t top, int64_t count, int64_t* too_wide) {
     auto formula = [top](const Tile& tile) {
@@ -109,7 +111,7 @@ struct GradientSums {
   }
 };
 
-// Across, each row has one value of the parameters, so this sums along it.
+// In an `across` tile each row has one value of each parameter, so this sums along the rows.
 struct ParameterSums {
   static constexpr Form equivalent(Form form) {
     return form == Form::channel ? Form::centred : form;
@@ -139,8 +141,8 @@ struct ParameterSums {
   }
 };
 
-// Adds one row's terms to sums that are kept in Real. Those in float32 are stored as whole vectors,
-// which the next row's loads need not wait for.
+// Adds one row's terms to sums that are kept in Real. Float32 sums are stored as whole vectors,
+// since a partial store would stall the next row's loads.
 template <bool centred, class Real, class V, class Lanes>
 void add_parameter_terms(Real* dbias, Real* dweight, int64_t i, V dy, V standard, Lanes lanes) {
   dy = zero_the_rest(dy, lanes), standard = zero_the_rest(standard, lanes);
@@ -192,7 +194,7 @@ struct InputGradient {
             c.prepare_dx(tile, 0, tile.statistics(), tile.sum_g, tile.sum_gx, too_wide));
   }
 
-  // From x and dy to the coefficients of dx.
+  // Sums a batch's x and dy, and computes the coefficients of its dx.
   template <class Format, bool across, Form form>
   static bool prepare_batch(const Tile& tile, Coefficients<typename Format::Real, across, form>& c,
                             int64_t top, int64_t count, int64_t* too_wide) {

@@ -33,7 +33,7 @@ inline double weighted_sum(const double* sums, const double* weight, int64_t cou
   return fold_lanes(total, [](auto a, auto b) { return a + b; });
 }
 
-// As in Kernels. `to` has room for a whole last vector.
+// See Kernels::weigh. `to` has room for a whole last vector.
 inline void weigh(const double* sums, const double* weight, int64_t count, int64_t group,
                   double* to) {
   if (group > 1) {

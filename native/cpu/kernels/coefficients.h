@@ -10,7 +10,8 @@
 
 namespace pynorm::cpu::PYNORM_ISA {
 
-// Float32's range, with room for what the kernels multiply by. NaN is in range: it is NaN anyway.
+// Float32's range, with room for what the kernels multiply by. NaN counts as in range, since
+// float64 would give NaN too.
 constexpr double kLargest = 0x1p100, kSmallest = 0x1p-100;
 inline Mask is_too_large(Doubles v) { return magnitude(v) > kLargest; }
 inline Mask is_out_of_range(Doubles v) {
@@ -90,7 +91,7 @@ auto stages_of(const Tile& tile) {
   }
 }
 
-// They lie in the tile's memory, a value for each of its statistics.
+// The coefficients live in the tile's KernelMemory, with one value for each statistic.
 template <class Real, bool across, Form form>
 struct Coefficients {
   static constexpr bool centred = has_mean(form);
@@ -100,8 +101,8 @@ struct Coefficients {
     return *reinterpret_cast<Coefficients*>(tile.memory->coefficients);
   }
 
-  // These two prepare `count` statistics from `first` on, and say whether all of them fit Real.
-  // What is given as an argument starts at that statistic.
+  // prepare() and prepare_dx() handle `count` statistics from `first` on, and say whether all of
+  // them fit Real. The arrays in their arguments start at statistic `first`.
 
   // For y, or for the sums of the backward pass.
   template <bool backward>
@@ -135,7 +136,7 @@ struct Coefficients {
     return prepare<backward>(tile, 0, tile.statistics(), tile.mean, tile.rstd, too_wide);
   }
 
-  // After that, for dx = gain * (g - mean_g - x̂ * mean_gx).
+  // Runs after prepare(), for dx = gain * (g - mean_g - x̂ * mean_gx).
   [[gnu::flatten, gnu::noinline]] bool prepare_dx(const Tile& tile, int64_t first, int64_t count,
                                                   const double* sums_g, const double* sums_gx,
                                                   int64_t* too_wide) {
@@ -160,7 +161,8 @@ struct Coefficients {
     });
   }
 
-  // The statistic that a row starts with. Across, each further column has the next.
+  // The statistic that a row starts with. In an `across` tile, each further column has the next
+  // statistic.
   static int64_t statistic_of(const Tile& tile, Row row) {
     return across ? row.depth * tile.width : row.index;
   }
@@ -197,7 +199,7 @@ struct Coefficients {
     }
   }
 
-  // An infinite mean has none.
+  // Returns mean - centre, or zero for an infinite mean, where that would be NaN.
   static Doubles rest_of(Doubles mean, Doubles centre) {
     return centre == mean ? Doubles{} : mean - centre;
   }

@@ -8,7 +8,7 @@ namespace pynorm::cpu::PYNORM_ISA {
 
 // An operation is a struct with `template <class Format, bool across, Form form> static int64_t
 // run(...)`; `static constexpr Form equivalent(Form)`, which maps forms that it treats alike to
-// one; and kStages, which are those that it sees.
+// one; and kStages, the stages that affect it.
 template <class Operation, class Format, Form form>
 int64_t by_direction(const Tile& tile, int64_t* too_wide) {
   constexpr Form same = Operation::equivalent(form);
@@ -36,7 +36,7 @@ int64_t by_form(const Tile& tile, int64_t* too_wide) {
 template <class Operation, bool staged>
 constexpr PlainKernels plain_kernels_of() {
 #if defined(__SSE2__) && !defined(__AVX2__)
-  // Converting 16-bit floats takes so long here that the fused kernel's branches do not count.
+  // Converting 16-bit floats takes so long here that the fused kernel's branches are negligible.
   using Float16 = Fused;
   using BFloat16 = Fused;
 #else

@@ -34,7 +34,7 @@ struct Add {
   }
 };
 
-// Some of a tile's statistics, in blocks that have a bit each.
+// A set of a tile's statistics, with one bit for each block of kBlock.
 class StatisticSet {
  public:
   static constexpr int64_t kBlock = 32;
@@ -74,11 +74,13 @@ struct FindMoments {
 
   static constexpr Stages kStages = Stages::none;
 
-  // From zero: near the mean, then the float nearest to it, and one in reserve.
+  // Starting from a centre of zero, one pass gets near the mean, the next finds the float nearest
+  // to it, and the third sums around that. The fourth is in reserve.
   static constexpr int kMostPasses = 4;
 
-  // The values whose mean is a first centre: a corner of a large tile, or all of a very few, whose
-  // mean is often far from zero. Otherwise none, as a second pass comes from the nearest cache.
+  // The values whose mean is the first centre. For a large tile they are a corner of it. For a
+  // statistic of very few values, whose mean is often far from zero, they are all of them.
+  // Otherwise there is no sample, since a second pass reads from the L1 cache.
   static constexpr Extent sample_of(Extent all, bool across) {
     const int64_t count = across ? all.rows : all.depth * all.width;
     if (count < 12) return all;
@@ -107,8 +109,8 @@ struct FindMoments {
     }
   }
 
-  // Sums the statistics from `begin` on, around their centres or else zero. Along, the first is the
-  // group that starts at row `top`.
+  // Sums the statistics from `begin` on, around their centres or else zero. Unless `across`,
+  // statistic 0 is the group that starts at row `top`.
   template <class Format, bool across, Form form, bool has_centre>
   static void sum(const Tile& shared, Extent extent, int64_t top, int64_t begin) {
     auto formula = [top, begin](const Tile& tile) {
@@ -210,7 +212,7 @@ struct Normalize {
     return shared.statistics();
   }
 
-  // From x to the coefficients of y.
+  // Finds a batch's moments, and computes the coefficients of its y.
   template <class Format, bool across, Form form>
   static bool prepare_batch(const Tile& tile, Coefficients<typename Format::Real, across, form>& c,
                             int64_t top, int64_t count, int64_t* too_wide) {

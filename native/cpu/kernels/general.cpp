@@ -1,7 +1,7 @@
 // The general kernels: four formulas in float64, on loops that sum and a loop that writes.
 //
-// A formula is a function of (problem, row), which gives one of (column, lanes, keep). The loops
-// work on copies of the problem and the tile, which no store can alias.
+// A formula takes (problem, row), and returns a function of (column, lanes, keep). The loops work
+// on copies of the problem and the tile, which no store can alias.
 #include "dispatch.h"
 #include "general_row.h"
 #include "write.h"
@@ -9,7 +9,7 @@
 namespace pynorm::cpu::PYNORM_ISA {
 namespace {
 
-// Filtered already. A sum adds up 1, a and a * b.
+// The terms of a sum, with masked values zeroed already. A sum adds up 1, a and a * b.
 template <class V>
 struct Pair {
   V a, b;

@@ -96,8 +96,8 @@ template <bool is_adjoint>
   return widen(activated_in<is_adjoint, float>(pipeline, narrow(z), narrow(dy)));
 }
 
-// A value that is the same along a row is repeated into a block. Reading then needs no branch: the
-// column is masked to zero.
+// A value that is the same along a row is repeated into a block. Reading it then needs no branch,
+// because the column index is ANDed with zero.
 struct alignas(kCacheLine) Repeats {
   double mean[kBlockValues], rstd[kBlockValues], mean_g[kBlockValues], mean_gx[kBlockValues],
       weight[kBlockValues], bias[kBlockValues];
@@ -113,10 +113,11 @@ struct Constant {
 inline constexpr Constant<double> kZeros(0), kOnes(1);
 inline constexpr Constant<uint8_t> kFalse(0), kTrue(1);
 
-// A plain kernel has no branches: its arrays are float32, and it has no stage but the mask.
+// The plain and masked variants have no branches, and their arrays are float32. Only the masked one
+// reads a mask. The fused variant takes any stages and dtypes.
 enum class Variant { plain, masked, fused };
 
-// Its functions give functions of (column, lanes).
+// One row of a tile. Its readers return functions of (column, lanes).
 template <Variant variant>
 struct GeneralRow {
   static constexpr bool kFused = variant == Variant::fused;
@@ -131,7 +132,7 @@ struct GeneralRow {
     return static_cast<char*>(array.data) + offset(slot) * size_of_float(dtype(array));
   }
 
-  // The mask has one flag for the whole row, which is false.
+  // Whether the mask has a single flag for the whole row, and that flag is false.
   bool is_left_out() const {
     return variant != Variant::plain && problem.where && !tile.columns.steps[Slot::where] &&
            !problem.where[offset(Slot::where)];
@@ -186,7 +187,7 @@ struct GeneralRow {
     };
   }
 
-  // What the activation takes. This function also takes x̂.
+  // Returns a function of (x̂, column, lanes) that gives the activation's input.
   auto argument() const {
     return [*this, weight = weight(), skip = values(Slot::skip, problem.skip),
             bias = coefficients(Slot::bias, {problem.bias}, repeats.bias, kZeros)](
@@ -196,7 +197,7 @@ struct GeneralRow {
     };
   }
 
-  // Likewise for dz.
+  // Returns a function of (x̂, column, lanes) that gives dz.
   auto gradient(Vector dy) const {
     if constexpr (kFused) {
       return

@@ -1,4 +1,5 @@
-// Both directions for short statistics, one to a lane. See lane_tile.h.
+// The forward and backward kernels for short statistics, with one statistic per vector lane. See
+// lane_tile.h.
 //
 // V is Floats, or Pair for float64 and for the lanes whose statistics leave float32's range.
 #include "coefficients.h"
@@ -11,7 +12,7 @@ using Pair = Bundle<Doubles, 2>;  // as many lanes as Floats has
 using Marks = Bundle<Mask, 2>;
 constexpr Several<2> kBoth;
 constexpr int kStep = kLanes<float>;
-constexpr int64_t kMostAdditions = 32;  // to the moments, before they move to float64
+constexpr int64_t kMostAdditions = 32;  // in float32, before the moments move to float64
 static_assert(kLaneGrain % kStep == 0);
 
 Pair widen(Floats v) { return {to_doubles(low_half(v)), to_doubles(high_half(v))}; }
@@ -56,7 +57,7 @@ void write(LaneArray array, int64_t index, V v, [[maybe_unused]] const Marks* on
   store(to, widen(v), kBoth);
 }
 
-// Each call asks for as many values as read() takes. The addresses need not be valid.
+// Each advance() prefetches as many values as read() loads. The addresses need not be valid.
 class Prefetcher {
  public:
   Prefetcher(Upcoming upcoming, DType dtype)
@@ -172,7 +173,7 @@ class Group {
     return standard.too_wide;
   }
 
-  // If any lane is too wide, the parameters' terms of all are left to the second attempt.
+  // If any lane leaves float32's range, the float64 retry adds the parameters' terms of all lanes.
   Marks backward(int64_t lane, Prefetchers& ahead, const Marks* only) const {
     const Pair rstd = load<Doubles>(rstds_ + lane, kBoth);
     const Standardizer<V> standard(load<Doubles>(means_ + lane, kBoth), rstd);
@@ -240,7 +241,7 @@ class Group {
   }
 
  private:
-  // The two kinds share the thread's memory.
+  // The float32 and float64 Groups use separate parts of the thread's memory.
   static constexpr int64_t kBorder = kLaneMemory / 8 * 3;
   static constexpr int64_t kBegin = sizeof(Real) == 4 ? 0 : kBorder,
                            kEnd = sizeof(Real) == 4 ? kBorder : kLaneMemory;
@@ -255,7 +256,7 @@ class Group {
 
   V get(LaneOperand which, int64_t i) const { return read<V>(tile_.arrays[which], i); }
 
-  // A gradient, if it is wanted.
+  // Writes or accumulates a gradient, if it is wanted.
   void put(LaneOperand which, int64_t i, V v, const Marks* only) const {
     const LaneArray& array = tile_.arrays[which];
     if (array.earlier) v = v + read<V>({array.earlier, array.dtype}, i);
@@ -293,8 +294,8 @@ class Group {
                               in_lanes<W>(tile_.bias, value.bias_index, lane, value.bias));
   }
 
-  // What the forward pass computed in a lane that was not too wide for it. ReLU must agree. The
-  // sum with a skip has the same sign in either precision.
+  // The z that the forward pass computed in float32, in a lane that was within range then. ReLU's
+  // backward pass must see the same sign. Adding a skip gives the same sign in either precision.
   Pair affine_in_floats(const Value& value, int64_t lane) const {
     const Standardizer<Floats> standard(load<Doubles>(means_ + lane, kBoth),
                                         load<Doubles>(rstds_ + lane, kBoth));
@@ -325,7 +326,7 @@ class Group {
   Value* values_;
 };
 
-// Repeats a step in float64, for the lanes that it has marked.
+// Repeats a step in float64, for the lanes that its float32 run has marked as out of range.
 template <class Step>
 [[gnu::flatten, gnu::noinline]] void repeat_wide(const LaneTile& tile, int64_t index, int64_t lane,
                                                  Marks marks, Step step) {
@@ -337,7 +338,7 @@ template <class Step>
 
 template <class V, Stages kHas>
 [[gnu::flatten, gnu::noinline]] void compute(const LaneTile& given) {
-  LaneTile tile = given;  // which no store can alias
+  LaneTile tile = given;  // a copy, which no store can alias
   Prefetchers ahead(tile);
   for (int64_t index = 0; index < tile.groups; ++index) {
     Group<V, kHas> group(tile, index);
@@ -360,7 +361,7 @@ template <class V, Stages kHas>
   }
 }
 
-// A sum is rounded once, so nothing of float64 is narrowed on the way.
+// The sum must be rounded only once, so it is computed in float64 if any array is float64.
 [[gnu::flatten]] void add_residual(LaneArray x, LaneArray residual, LaneArray total,
                                    int64_t count) {
   const bool wide = x.dtype == DType::float64 || residual.dtype == DType::float64 ||

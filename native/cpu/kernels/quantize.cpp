@@ -8,12 +8,13 @@ namespace {
 
 using Integers = Vec<int32_t>;
 
-// Both take values within the limit, or NaN, and leave their bits in the low byte of each word.
+// These two conversions take values within the dtype's limit, or NaN, and leave their bits in the
+// low byte of each word.
 Words to_int8(Floats v) { return bits_as<Words>((v == v ? v : Floats{}) + 0x1.8p23f); }
 
 Words to_float8(Floats v) {
-  // Beside 2^20 times its own power of two, a value keeps three bits of its fraction. Subnormals
-  // have the spacing of 2^-6.
+  // Adding 2^20 times a value's own power of two rounds it to three fraction bits. Subnormals have
+  // the same spacing as values of exponent -6.
   constexpr int32_t kLeastExponent = 127 - 6;
   const Integers own = bits_as<Integers>(v) & 0x7f800000;
   const Words power = bits_as<Words>(own < kLeastExponent << 23 ? kLeastExponent << 23 : own);

@@ -14,7 +14,7 @@ inline char* row_start(const Operand& operand, Row row) {
   return operand.data + row.depth * operand.depth_stride + row.index * operand.row_stride;
 }
 
-// Into the second-level cache. The address need not be valid.
+// Prefetches into the L2 cache. The address need not be valid.
 inline void prefetch(const char* near, int64_t distance) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(near) + distance), 0,
                      2);
@@ -43,7 +43,7 @@ auto read_row(const Operand& operand, Row row, bool prefetches = false) {
   };
 }
 
-// Likewise for values that are either one per column or, if not `varies`, one per row.
+// Like read_row(), for values that are one per column if `varies`, and otherwise one per row.
 template <bool varies, class Real>
 auto read_values(const Real* values, int64_t row) {
   if constexpr (varies) {
@@ -53,7 +53,8 @@ auto read_values(const Real* values, int64_t row) {
   }
 }
 
-// A feature norm's weight or bias. The wide path also meets the float32 ones of narrower arrays.
+// Reads a feature norm's weight or bias. The Wide format may be given float32 parameters, when it
+// retries an x that is narrower than float64.
 template <class Format, bool across>
 auto read_parameter(Vector parameter, int64_t row) {
   if constexpr (!std::is_same_v<Format, Wide>) {

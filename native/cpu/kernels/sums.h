@@ -22,7 +22,7 @@ Terms(V, V) -> Terms<V>;
 // Of vectors or of bundles. Operators that do not centre need no Σ a.
 template <class V, bool with_first>
 struct Sums {
-  // The lanes that do not count hold terms of zeros, which need not be zero themselves.
+  // Unused lanes are zeroed here. They were loaded as zeros, but their terms need not be zero.
   template <class Lanes>
   void add(Terms<V> terms, Lanes lanes) {
     const V a = zero_the_rest(terms.a, lanes);
@@ -67,15 +67,15 @@ auto sum_short_rows(const Bundle<Row, count>& rows, int width) {
   return sums;
 }
 
-// Gives put(row, first, second, count) the sums of some rows. They go a vector's worth at a time so
-// that their lanes are summed together, which is what makes narrow rows fast. A row's bits depend
-// on that row alone.
+// Passes the rows' sums to put(row, first, second, count). As many rows as a vector has lanes share
+// one horizontal sum, which is what makes narrow rows fast. A row's bits depend on that row alone.
 template <class Format, bool with_first, int together, class Rows, class Put>
 void sum_along(Extent extent, const Rows& row, Put put) {
   using Real = typename Format::Real;
   using RowSums = Sums<Vec<Real>, with_first>;
   constexpr int kOne = kLanes<Real>, kTogether = smaller(together, kOne);
-  // A fused kernel's branches are paid once for a bundle along a row, but for each of short rows.
+  // A fused kernel pays for its branches once per bundle in a long row, but once per vector in
+  // short rows. So its limit for short rows is lower.
   constexpr int64_t kShortRow = (Format::kFused ? 3 : 12) * kOne;
   constexpr int64_t kStretch = 32 * Format::kSumBundle * kOne;
   constexpr int kStretchesInFlight = 8;
@@ -87,7 +87,7 @@ void sum_along(Extent extent, const Rows& row, Put put) {
     seconds[r] = adds ? seconds[r] + sums.second : sums.second;
   };
   auto sum_short = [&](int64_t depth, int64_t top, int count, bool adds) {
-    for (int r = 0; r < count; r += kTogether) {  // the last row stands in for those past it
+    for (int r = 0; r < count; r += kTogether) {  // the last row is repeated to fill the bundle
       auto rows = bundle_of(Several<kTogether>{}, [&](int k) {
         return row(depth, top + (k ? smaller(r + k, count - 1) : r));
       });
@@ -103,7 +103,7 @@ void sum_along(Extent extent, const Rows& row, Put put) {
     }
   };
 
-  if (!Format::kFused && extent.depth == 1 && extent.width <= kShortRow) {  // spares them two loops
+  if (!Format::kFused && extent.depth == 1 && extent.width <= kShortRow) {  // skips two loops
     for (int64_t top = 0; top < extent.rows; top += kOne) {
       const int count = static_cast<int>(smaller(kOne, extent.rows - top));
       sum_short(0, top, count, false);
@@ -137,8 +137,8 @@ void sum_along(Extent extent, const Rows& row, Put put) {
   }
 }
 
-// Prefetches as much as a strip of the rows in flight. Where rows adjoin it goes in the order of
-// their addresses, which memory serves faster.
+// Prefetches one strip of kRowsInFlight rows. Where rows are contiguous it prefetches in address
+// order, which memory serves faster.
 template <class Format>
 void prefetch_strip(const Operand& operand, Row top, int64_t width, int64_t left) {
   if (!operand.ahead) return;
@@ -154,8 +154,8 @@ void prefetch_strip(const Operand& operand, Row top, int64_t width, int64_t left
   }
 }
 
-// Adds each column's sums, at one depth, to first and second. The rows in flight are summed, then
-// 32 such sums in Real, and only those in float64.
+// Adds each column's sums, at one depth, to first and second. The sum has three levels:
+// kRowsInFlight rows in registers, 32 such sums in Real, and the rest in float64.
 template <class Format, bool with_first, class Rows>
 void sum_across(const Tile& tile, Extent extent, int64_t depth, const Rows& row, double* first,
                 double* second) {
@@ -232,11 +232,11 @@ void sum_across(const Tile& tile, Extent extent, int64_t depth, const Rows& row,
   }
 }
 
-// The two functions below are where a kernel spends its time. Each is compiled apart from its
-// caller, so that it has all the registers. `formula(tile)` gives the `row` above.
+// The two functions below are where a kernel spends its time. Each is kept out of line, so that it
+// has all the registers. `formula(tile)` gives the `row` above.
 //
-// No store can alias a copy of the tile, so its fields stay in registers. That, and the closures
-// built from it, must not be const: GCC keeps a const aggregate in memory.
+// No store can alias a copy of the tile, so its fields stay in registers. The copy, and the
+// closures built from it, must not be const: GCC keeps a const aggregate in memory.
 
 // Adds the sums of a tile's rows to first and second.
 template <class Format, bool with_first, class Formula>
@@ -252,8 +252,9 @@ template <class Format, bool with_first, class Formula>
   sum_along<Format, with_first, 1>({tile.depth, tile.rows, tile.width}, formula(tile), add);
 }
 
-// Leaves the sums in the memory's first and second, from `place` on. Short rows `together` share a
-// loop, which pays for one array; with two, reading in order is faster.
+// Leaves the sums in the memory's first and second, from `place` on. `together` short rows share a
+// loop. That is faster when one array is read; with two arrays, reading the rows in order is
+// faster.
 template <class Format, bool across, bool with_first, int together = 1, class Formula>
 [[gnu::flatten, gnu::noinline]] void find_sums(const Tile& shared, Extent extent, Formula formula,
                                                int64_t place = 0) {

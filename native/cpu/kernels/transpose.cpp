@@ -1,4 +1,4 @@
-// Turns rows into columns.
+// Transposes a block of elements.
 #include "dispatch.h"
 
 namespace pynorm::cpu::PYNORM_ISA {
@@ -22,7 +22,7 @@ struct Quad {
 
   typedef T Pair __attribute__((vector_size(2 * sizeof(T))));
 
-  // In as few pieces as there can be.
+  // Loads `count` elements with as few instructions as possible.
   template <int count>
   void load(const char* from) {
     if (count == 4) return static_cast<void>(memcpy(&v, from, sizeof v));
@@ -45,7 +45,7 @@ struct Quad {
   Lanes v{};
 };
 
-// Interleaves the first and last two quads. Twice over, that transposes them.
+// Interleaves the first and last two quads. Doing that twice transposes the four.
 template <class T>
 void interleave(Quad<T> (&q)[4]) {
   using Lanes = typename Quad<T>::Lanes;
@@ -81,7 +81,8 @@ constexpr void (*kByWidth[])(Region) = {
     transpose_blocks<T, height, 4>, transpose_blocks<T, height, 1>, transpose_blocks<T, height, 2>,
     transpose_blocks<T, height, 3>};
 
-// Narrow rows that adjoin take whole vectors, for the widths that compilers know how to shuffle.
+// Narrow contiguous rows are transposed with whole vectors, for the widths that compilers know how
+// to shuffle.
 template <class T, int width>
 bool transpose_dense(Region region) {
   typedef T Element __attribute__((may_alias));

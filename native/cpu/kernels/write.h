@@ -14,8 +14,8 @@ inline bool is_whole_lines(const Operand& out, int64_t width) {
   return (offset_in_line(out.data) | out.depth_stride | out.row_stride | bytes) % kCacheLine == 0;
 }
 
-// Streaming stores pay only on whole cache lines. What does not start and end on one is
-// gathered here, at the offset within a line that they have in memory.
+// Streaming stores are fast only on whole cache lines. Output that does not start and end on a line
+// is gathered here first, at the same offset within a line as it has in memory.
 class LineBuffer {
  public:
   static constexpr int64_t kMaxAppend = 2048;
@@ -65,10 +65,11 @@ struct Patch {
   char* to;
   int64_t stride;
   bool streaming;
-  bool overlaps = false;  // it writes some values twice, which is faster than part of a vector
+  bool overlaps = false;  // the last vector overlaps the one before, to avoid a partial vector
 };
 
-// Hands out a tile's output in patches, which keeps what caches want out of the kernels' loops.
+// Hands out a tile's output in patches, which keeps cache blocking and streaming stores out of the
+// kernels' loops.
 class Patches {
  public:
   Patches(const Tile& tile, const Output& out, LineBuffer& buffer)
@@ -140,7 +141,7 @@ class Patches {
 };
 
 // A function of (column, values, lanes) that writes one row of an output beside the main one. It
-// has no line buffer, so it streams only what lies well.
+// has no line buffer, so it streams only aligned bundles.
 template <class Format>
 auto write_row(const Output& out, Row row) {
   return [&out, start = row_start(out, row)](int64_t i, auto v, auto lanes) {
@@ -154,8 +155,8 @@ auto write_row(const Output& out, Row row) {
 }
 
 // Writes part of a kernel's main output. `formula(tile)` gives a function of (depth, index), which
-// gives one of (column, lanes) with a row's values. A fused kernel calls that even if the output is
-// not wanted. This is compiled apart for the reasons in sums.h.
+// returns a function of (column, lanes) for that row's values. A fused kernel calls that even if
+// the output is not wanted. This is kept out of line for the reasons in sums.h.
 template <class Format, class Formula>
 [[gnu::flatten, gnu::noinline]] void write_patch(const Tile& shared, const Output& out,
                                                  const Patch& given, Formula formula) {

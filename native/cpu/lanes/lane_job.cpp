@@ -1,4 +1,5 @@
-// Short statistics, both directions: each unit is moved into lanes, computed, and moved back.
+// The driver for short statistics, forward and backward. Each unit is transposed into vector lanes,
+// computed, and transposed back.
 #include <cstring>
 #include <utility>
 
@@ -9,10 +10,11 @@
 namespace pynorm::cpu {
 namespace {
 
-// A unit stays in the nearest cache, with lanes enough to repay what is done once for each row.
+// A unit stays in the L1 cache, and has enough lanes to amortize the work that is done once per
+// row.
 constexpr int64_t kUnitValues = 4096, kUnitRows = 128;
 constexpr int64_t kMostGrains = 31;  // which bounds the float32 additions to a gradient
-constexpr int64_t kLeastRun = 32;    // of neighbouring values that are moved together
+constexpr int64_t kLeastRun = 32;    // the fewest neighbouring values that are moved together
 
 struct Unit {
   int64_t batch;
@@ -45,7 +47,8 @@ class Units {
   int64_t count, most_rows, most_lanes, most_groups;
 
  private:
-  // Groups that share an item's own parameters stay together, so that its gradients are whole.
+  // Groups that share an item's own parameters stay together, so that its gradients are complete
+  // within one unit.
   static int64_t most_groups_of(const LaneProblem& p) {
     if (p.sets == SetFor::each_item && !p.weight.sharing) return p.groups;
     return std::max(kUnitRows / (p.runs * p.run), ceil_div(kLeastRun, p.run));
@@ -55,8 +58,8 @@ class Units {
   Split groups_, items_;
 };
 
-// Between `width` neighbouring values of each item, and as many rows of lanes. Lanes past the last
-// item get zeros, which add nothing to a gradient.
+// Transposes `width` neighbouring values of each item into as many rows of lanes, or back if not
+// `inwards`. Lanes past the last item get zeros, which add nothing to a gradient.
 void move_rows(char* items, int64_t stride, char* lanes, int64_t width, int64_t size,
                const Unit& unit, bool inwards) {
   const int64_t count = unit.items.count, row_bytes = unit.lanes * size;
@@ -66,22 +69,23 @@ void move_rows(char* items, int64_t stride, char* lanes, int64_t width, int64_t 
   kernels().transpose(items, stride * size, lanes, row_bytes, count, width, size);
 }
 
-// Hands out a unit's slot.
+// A bump allocator over a unit's slot.
 struct Room {
   double* take(int64_t count) { return std::exchange(unused, unused + count); }
 
   double* unused;
 };
 
-// A parameter and its gradient, between their arrays and a unit's lanes.
+// Moves a parameter and its gradient between their arrays and a unit's lanes.
 class UnitParameter {
  public:
   UnitParameter(const LaneProblem& p, const ItemParameter& parameter, double if_absent)
       : p_(p), given_(parameter), if_absent_(if_absent), per_item_(p.sets == SetFor::each_item) {}
 
-  // Of a set.
+  // The number of values in one parameter set.
   int64_t length() const { return span({0, p_.groups}).count; }
-  // For its index, values and gradient, and those of all items on their way.
+  // The doubles that a slot needs for the parameter's index, values and gradient, and for a buffer
+  // to transpose them through.
   int64_t room(const Units& units) const {
     return units.most_rows +
            3 * span({0, units.most_groups}).count * (per_item_ ? units.most_lanes : 1);

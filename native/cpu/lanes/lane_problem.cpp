@@ -3,18 +3,19 @@
 namespace pynorm::cpu {
 namespace {
 
-// Below these, lanes are faster than tiles.
-constexpr int64_t kFewValues = 8;  // of a statistic
+// Below these sizes, the lane kernels are faster than the tile kernels.
+constexpr int64_t kFewValues = 8;  // per statistic
 constexpr int64_t kFewInFewColumns = 40, kFewColumns = 12;
-constexpr int64_t kFewPositions = 12;  // of a channel in one sample
+constexpr int64_t kFewPositions = 12;  // per channel of one sample
 constexpr int64_t kSmallSample = 256;
-constexpr int64_t kFewInSet = 64;  // of the statistics that share a set of parameters
+constexpr int64_t kFewInSet = 64;  // statistics that share a set of parameters
 
-// What the driver sees to. It leaves the other stages to the kernels.
+// The stages that the driver handles. It leaves the others to the kernels.
 constexpr Stages kDriverStages =
     kAffine | Stages::broadcast | Stages::parameter_sets | Stages::clamp | Stages::cast;
 
-// Too few columns, or rows of one set, to fill the lanes leave that to the outers.
+// If there are too few columns, or rows per parameter set, to fill the lanes, each outer index
+// takes a lane instead.
 bool has_outers_as_items(const FeatureProblem& p) {
   const FeatureShape& shape = p.shape;
   const int64_t few = p.has(Stages::parameter_sets) ? kFewInSet : shape.rows ? 0 : kFewColumns;
@@ -22,7 +23,8 @@ bool has_outers_as_items(const FeatureProblem& p) {
 }
 
 // Rows are judged by their length alone, since a row's bits must not depend on the others. So are
-// statistics with their own parameters, for which tiles round z otherwise, and ReLU must agree.
+// statistics with their own parameters: the tile kernels round their z differently, and ReLU must
+// see the same z forward and backward.
 bool suits(const FeatureProblem& p) {
   const FeatureShape& shape = p.shape;
   const bool by_length = shape.rows || p.has(Stages::parameters_per_statistic);
@@ -31,7 +33,8 @@ bool suits(const FeatureProblem& p) {
   return shape.reduced < (has_few_columns ? kFewInFewColumns : kFewValues);
 }
 
-// The layout plays no part, since it may differ between the two directions, and ReLU's must agree.
+// The layout plays no part, since it may differ between forward and backward, and ReLU must see the
+// same z in both.
 bool suits(const ChannelProblem& p) {
   const ChannelShape& shape = p.shape;
   const int64_t positions = shape.outer * shape.inner;

@@ -1,5 +1,5 @@
-// A norm of either family with short statistics, as many items of one shape: rows, columns, outers
-// or samples. Each item takes a lane. See lane_tile.h.
+// A norm of either family with short statistics, as many items of one shape: rows, columns, outer
+// indices or samples. Each item takes a lane. See lane_tile.h.
 #pragma once
 
 #include "backend.h"
@@ -19,13 +19,13 @@ struct ItemParameter {
   Vector values;
   int64_t batch_stride = 0, item_stride = 0;
   double offset = 0;
-  // The neighbours along a run, through all the groups, that share a value. Zero where each of a
-  // statistic's values has its own, and the groups share those.
+  // How many neighbouring values along a run share one parameter value, counting across the groups.
+  // Zero means that each value of a statistic has its own, and all groups use the same ones.
   int64_t sharing = 0;
   ParameterGradient gradient;  // dense, with every set
 };
 
-// Who has a set of parameters, and of their gradients.
+// Whether there is one set of parameters and gradients in all, per batch, or per item.
 enum class SetFor { all, each_batch, each_item };
 
 struct LaneProblem {
@@ -39,7 +39,8 @@ struct LaneProblem {
   SetFor sets = SetFor::all;
 };
 
-// Nothing where tiles are faster, or the call has a stage that lanes lack.
+// These return nothing if the tile kernels are faster, or if the call has a stage that the lane
+// kernels lack.
 std::optional<LaneProblem> in_lanes(const FeatureForward& problem);
 std::optional<LaneProblem> in_lanes(const FeatureBackward& problem);
 std::optional<LaneProblem> in_lanes(const ChannelForward& problem);

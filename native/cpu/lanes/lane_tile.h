@@ -1,6 +1,6 @@
-// The contract with the kernels for short statistics, where a tile's work per statistic and its
-// partial vectors would cost many times what the values do. Here each lane holds a whole statistic,
-// from its sums to its result.
+// The contract with the kernels for short statistics. There, a tile's work per statistic and its
+// partial vectors would cost many times more than the values do. So each vector lane holds a whole
+// statistic, from its sums to its result.
 #pragma once
 
 #include "stages.h"
@@ -47,11 +47,12 @@ struct LaneArray {
 // A weight with its offset, or a bias, and its gradient, which is added to.
 struct LaneParameter {
   const int32_t* index;  // for each of (runs, groups, run), the value that it takes
-  double* values;        // where they differ between lanes, each is a row of those
-  double* gradient;      // likewise; null for both parameters or for neither
+  double* values;        // if they differ between lanes, each value is a row of lanes
+  double* gradient;      // laid out like `values`; null for both parameters or for neither
 };
 
-// Runs of memory that a kernel prefetches as it computes, so that moving them does not wait.
+// Runs of memory that a kernel prefetches as it computes, so that transposing them later does not
+// miss the cache.
 struct Upcoming {
   const char* start = nullptr;
   int64_t run_bytes = 0, stride = 0;
@@ -67,7 +68,7 @@ struct LaneTile {
   LaneArray arrays[kLaneOperandCount]{};
   LaneParameter weight{}, bias{};
   double *mean{}, *rstd{};                 // (groups, lanes)
-  Upcoming next_x{}, next_dy{}, target{};  // the last is y or dx
+  Upcoming next_x{}, next_dy{}, target{};  // `target` is y or dx
 };
 
 }  // namespace pynorm::cpu

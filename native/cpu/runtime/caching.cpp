@@ -16,8 +16,8 @@ int64_t usable_cache_bytes() {
   return bytes;
 }
 
-// AMD's sits beside a few cores. A Xeon's is spread over a mesh, and without our prefetches a call
-// that it holds takes up to twice as long.
+// AMD's last-level cache sits beside a few cores. A Xeon's is spread over a mesh, and without
+// software prefetches a call that fits in it takes up to twice as long.
 bool last_cache_is_near() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");

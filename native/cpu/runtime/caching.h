@@ -12,11 +12,12 @@ int64_t usable_cache_bytes();
 // Whether the hardware's own prefetchers hide that cache's latency.
 bool last_cache_is_near();
 
-// What a unit should read: enough to repay the calls of its kernels, if that leaves `least_units`.
+// How many bytes a unit should read: enough to amortize its kernel calls, while leaving
+// `least_units` units if possible.
 inline int64_t bytes_per_unit(int64_t bytes, int64_t least_units) {
   return std::clamp(bytes / least_units, 64 * kKiB, 256 * kKiB);
 }
-// Where units decide the order of sums, their number cannot follow the threads.
+// Where units decide the order of sums, their number must not depend on the number of threads.
 constexpr int64_t kUnitsForAnyTeam = 16;
 
 struct Caching {
@@ -27,14 +28,14 @@ struct Caching {
         holds_unit(by_unit && unit_bytes <= 512 * kKiB),
         prefetches_units(is_large && holds_unit) {}
 
-  // The arrays come from memory. Results are written past the cache, which saves reading each of
-  // their lines before it is overwritten.
+  // The arrays come from memory. Results are written with streaming stores, which saves reading
+  // each of their lines before it is overwritten.
   bool is_large;
-  // They surely come from a cache whose latency the hardware hides.
+  // The arrays fit in a last-level cache whose latency the hardware prefetchers hide.
   bool is_near;
   // The passes after the first find a unit in the core's own cache.
   bool holds_unit;
-  // The last pass brings in the next unit. That costs more than it gains from a nearer cache.
+  // The last pass prefetches the next unit. That pays off only if the arrays come from memory.
   bool prefetches_units;
 };
 
@@ -46,14 +47,15 @@ inline Output output(const Tile& tile, const Operand& to, const Caching& caching
 
 constexpr int64_t kLookahead = 4 * kKiB;
 
-// It does on long runs from a near cache, where our prefetches would only be in its way.
+// The hardware prefetcher keeps up on long runs from a near cache. Software prefetches would only
+// slow those down.
 inline bool hardware_keeps_up(const Tile& tile, const Operand& operand, bool sums_columns) {
   const int64_t row_bytes = tile.width * size_of(operand.dtype);
   const bool is_one_run = operand.row_stride == row_bytes && !sums_columns;
   return tile.is_near && (is_one_run ? tile.rows : 1) * row_bytes >= kLookahead;
 }
 
-// How far ahead to prefetch an operand that comes in as its tile is walked.
+// How far ahead to prefetch an operand that is not in cache when its tile is walked.
 inline int64_t lookahead(const Tile& tile, const Operand& operand, bool sums = false) {
   if (hardware_keeps_up(tile, operand, sums && tile.across)) return 0;
   const int64_t row_bytes = tile.width * size_of(operand.dtype);
@@ -77,8 +79,9 @@ inline void look_ahead_in_output(const Tile& tile, Output& out) {
   if (out.data && !out.streaming) out.ahead = lookahead(tile, out);
 }
 
-// Cuts a tile into batches that repay their calls and stay in the nearest cache. Each prefetches
-// the next. Wide rows with a weight do not stay, and several of them share each strip of it.
+// Cuts a tile into batches that amortize their calls and fit the L1 cache. Each batch prefetches
+// the next. Wide rows with a weight do not fit anyway, so eight of them share each strip of the
+// weight.
 inline void plan_batches(Tile& tile) {
   const int64_t group_bytes = tile.group * tile.width * size_of(tile.x.dtype);
   int64_t groups = tile.weight.data && tile.width > kWideRow ? 8 : 1;

@@ -1,4 +1,4 @@
-// Copies between layouts and dtypes, for the arrays that the kernels cannot use as they lie.
+// Copies between layouts and dtypes, for arrays that the kernels cannot use directly.
 #include <cstdlib>
 #include <cstring>
 

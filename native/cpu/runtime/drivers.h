@@ -1,4 +1,4 @@
-// The CPU back end's work, one function per kind.
+// The CPU back end's entry points, one for each type of problem.
 #pragma once
 
 #include "backend.h"

@@ -1,4 +1,4 @@
-// For bindings, which know where a result's memory is new.
+// For the bindings, which know when a result's memory is freshly allocated.
 #pragma once
 
 #include <sys/mman.h>

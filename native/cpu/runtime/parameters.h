@@ -7,7 +7,7 @@
 
 namespace pynorm::cpu {
 
-constexpr int64_t kMaxSegment = 8192;  // of a feature norm's reduced axis, per tile
+constexpr int64_t kMaxSegment = 8192;  // values along a feature norm's reduced axis, per tile
 
 // kMaxSegment copies of 0 or 1.
 Vector constant(int value, DType dtype);
@@ -42,8 +42,8 @@ class FeatureParameter {
 // Σ dy * x̂ and Σ dy for every parameter value, summed per block and then over the blocks in order.
 class GradientPartials {
  public:
-  // As many blocks as keep the partials near 3% of x, or 6% of a small one. Zero if not even one
-  // does.
+  // The number of blocks that keeps the partial sums near 3% of x's size, or 6% for a small x. Zero
+  // if even one block is too large.
   static int64_t affordable_blocks(int64_t length, bool with_bias, int64_t x_bytes);
 
   GradientPartials(int64_t blocks, int64_t length, bool with_bias, Workspace& workspace);
@@ -53,7 +53,7 @@ class GradientPartials {
   void clear(int64_t block, Span span) const;
 
   // The blocks make up `sets` equal runs. Leaves the totals of each in its first block, and calls
-  // done(that block, span) as they come.
+  // done(that block, span) for each span that is complete.
   template <class Done>
   void total(int64_t sets, const Done& done) const {
     const Split pieces = Split::into(length_, 256, 8);

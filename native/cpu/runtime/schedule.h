@@ -1,13 +1,14 @@
 // Runs the three steps of every operator, reduce, merge and apply, over threads.
 //
 // A unit is a set of statistics that need nothing from the others, and its values are cut into
-// parts. Where there are units enough, a thread takes each through all the steps while it is in
+// parts. Where there are enough units, a thread takes each through all the steps while it is in
 // cache (by unit). Otherwise all threads share the parts of a step before the next starts (by
 // step). Units, blocks and the parts of a reduction follow from the shape alone, so both ways, and
 // any number of threads, add the same numbers in the same order.
 //
-// By unit, small statistics take a shorter way to the same bits: one kernel does all the steps, for
-// a batch of a few at a time. The steps get what it has left.
+// By unit, small statistics have a fast path with the same bits: one kernel does all the steps for
+// a batch of a few statistics at a time. The separate steps then take whatever that kernel has not
+// finished.
 #pragma once
 
 #include <memory>
@@ -22,35 +23,36 @@ namespace pynorm::cpu {
 struct Work {
   int64_t units;
   int64_t blocks;            // runs of units that add into the same sums, and so are taken in order
-  int64_t effort;            // the bytes of a plain x that would take as long
+  int64_t effort;            // the cost, as the bytes of x in a plain norm that takes as long
   bool all_at_once = false;  // all units end a step together, even on one thread
   bool whole_blocks = false;  // a block's units must end a step together
   bool one_step = false;      // the job only applies, in one part, so it always goes by unit
 };
 
-// What a step is given.
+// The argument of a job's steps.
 struct Task {
   int64_t unit, block;
-  bool is_first, is_last;  // of its block
+  bool is_first, is_last;  // within its block
   double* slot;            // the unit's memory, from prepare to apply
   int thread;
   KernelMemory* memory;  // the thread's
-  int64_t done = 0;      // the unit's first statistics, which batches have finished
+  int64_t done = 0;      // how many of the unit's statistics batches have finished
 };
 
 class Schedule {
  public:
   explicit Schedule(Work work)
       : threads(threads_for(work.effort)), work_(work), memory_(memory_for(threads)) {
-    // By unit unless more than a fifth of the threads' time would go idle. By step, a call that
-    // fits the cores' own caches would move its values between them, which is worth more idle time.
+    // By unit unless more than a fifth of the threads' time would go idle. If the call fits the
+    // cores' private caches, going by step would move its values between cores, so more idle time
+    // is accepted.
     const int64_t turns = ceil_div(work.blocks, threads);
     const int64_t busy_fifths = threads > 4 && work.effort <= threads * kMiB / 2 ? 2 : 4;
     by_unit =
         work.one_step || (!work.all_at_once && 5 * work.blocks >= busy_fifths * turns * threads);
   }
 
-  // Applying has no sums to reorder, so its parts may follow the threads.
+  // The apply step has no sums to reorder, so its parts may depend on the number of threads.
   int64_t least_apply_parts() const { return by_unit ? 1 : threads; }
 
   // A job has reduce_parts, apply_parts and slot_size, and the steps prepare(task), reduce(task,
@@ -75,7 +77,8 @@ class Schedule {
  private:
   using Memory = std::vector<std::unique_ptr<KernelMemory>>;
 
-  // The calling thread keeps it for its next call, since allocating would slow a small one.
+  // The calling thread keeps this memory for its next call, since allocating would slow a small
+  // call.
   static const Memory& memory_for(size_t threads) {
     static thread_local Memory memory;
     while (memory.size() < threads) {

@@ -14,7 +14,7 @@
 
 namespace pynorm::cpu {
 
-// Gives a thread a way to round and to treat subnormals, for as long as it lives.
+// Sets a thread's rounding mode and handling of subnormals, for this object's lifetime.
 class FloatMode {
  public:
   explicit FloatMode(const std::fenv_t* mode) {
@@ -28,7 +28,8 @@ class FloatMode {
   std::fenv_t own_;
 };
 
-// Streaming stores are weakly ordered, so they are made visible before anyone is told.
+// Streaming stores are weakly ordered, so a fence must come before the thread reports that it is
+// done.
 inline void publish_stores() {
 #ifdef __SSE2__
   _mm_sfence();
@@ -44,7 +45,7 @@ class SharedTasks {
     std::fegetenv(&callers_mode_);
   }
 
-  // Takes what is left of `visits` runs, this thread's own first.
+  // Works through this thread's own run of tasks, and then steals from the next `visits` - 1 runs.
   void work(int thread, int team, int visits = kUsualVisits) {
     const FloatMode mode(&callers_mode_);  // or the bits would depend on who takes a task
     for (int visit = 0; visit < std::min(team, visits); ++visit) {

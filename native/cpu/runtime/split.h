@@ -17,7 +17,8 @@ struct Span {
 
 // Pieces of one length, and a last one that may be shorter.
 struct Split {
-  // As even as can be with about `most` in each, and a multiple of `grain` if `most` holds one.
+  // Pieces of about `most` that are as equal as possible. Their length is a multiple of `grain`,
+  // unless `most` is smaller than that.
   static Split into(int64_t total, int64_t most, int64_t grain = 1) {
     if (total <= most) return {total, total, total > 0};
     most = std::max<int64_t>(most, 1);
@@ -27,7 +28,8 @@ struct Split {
     return {total, length, ceil_div(total, length)};
   }
 
-  // Likewise for pieces that threads share. A few come as a power of two, which leaves none over.
+  // Like into(), for pieces that threads share. Three to seven pieces are rounded up to four or
+  // eight, so that they divide evenly among threads.
   static Split to_share(int64_t total, int64_t most, int64_t grain) {
     const Split split = into(total, most, grain);
     if (split.pieces < 3 || split.pieces > 7) return split;

@@ -7,7 +7,7 @@ namespace {
 
 thread_local ThreadPool* lent_pool = nullptr;
 
-// It outlives the call if a helper begins late, so the last to leave deletes it.
+// A Team outlives the call if a helper starts late, so the last member to leave deletes it.
 class Team {
  public:
   Team(const ThreadPool& pool, SharedTasks tasks, int size)

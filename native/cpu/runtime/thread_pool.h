@@ -6,13 +6,13 @@
 
 namespace pynorm::cpu {
 
-// While one lives, the calls on the thread that made it use it, and not OpenMP.
+// While a ThreadPool lives, calls on the thread that made it use it instead of OpenMP.
 class ThreadPool {
  public:
   static ThreadPool* of_this_thread();
 
   virtual int size() const = 0;
-  // Has task(data) run on some thread, some time. False if it never will.
+  // Schedules task(data) to run on some thread. Returns false if it never will.
   virtual bool schedule(void (*task)(void*), void* data) const = 0;
 
   // The caller works too, and never waits for a thread that has not begun: the pool may be busy.

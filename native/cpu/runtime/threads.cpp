@@ -27,10 +27,11 @@ std::atomic<bool> is_forked_child{false};
 [[maybe_unused]] const int fork_handler =
     pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 
-// The same whatever the work, since libgomp ends the threads that a smaller team leaves out. But
-// threads beyond the cores would only take turns on them, at a context switch each.
+// The team size does not depend on the work, since libgomp ends the threads that a smaller team
+// leaves out. It is capped at the number of cores, since more threads would only add context
+// switches.
 int team_size() {
-  static std::atomic<int> cores{0};  // asking is a system call, so not while there are enough
+  static std::atomic<int> cores{0};  // cached, since asking is a system call
   const int wanted = get_num_threads();
   if (wanted > cores) cores = omp_get_num_procs();
   return std::min<int>(wanted, cores);
@@ -70,7 +71,7 @@ int get_num_threads() { return 1; }
 namespace cpu {
 
 int threads_for(int64_t bytes) {
-  constexpr int64_t kBytesPerThread = 64 << 10;  // a few microseconds, as is waking a thread
+  constexpr int64_t kBytesPerThread = 64 << 10;  // a few microseconds, as long as waking a thread
   if (bytes < 2 * kBytesPerThread) return 1;
   return static_cast<int>(std::min<int64_t>(get_num_threads(), bytes / kBytesPerThread));
 }

@@ -14,7 +14,7 @@ int threads_for(int64_t bytes);
 using RangeBody = void (*)(const void* state, int thread, int64_t begin, int64_t end);
 void parallel_ranges(int threads, int64_t tasks, bool backwards, RangeBody body, const void* state);
 
-// Calls body(thread, task) for every task; `backwards`, each run is taken from its end.
+// Calls body(thread, task) for every task. If `backwards`, each run is taken from its end.
 template <class Body>
 void parallel_for(int threads, int64_t tasks, const Body& body, bool backwards = false) {
   auto range = [&](int thread, int64_t begin, int64_t end) {

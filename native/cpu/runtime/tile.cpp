@@ -21,13 +21,13 @@ Kernel choose(Operation operation, Tile& tile) {
     const bool is_bare = tile.pipeline.stages == Stages::none;
     return (is_bare ? choices.bare : choices.staged).by_dtype[static_cast<int>(dtype)];
   }
-  // A sum is rounded once, so nothing of float64 is narrowed on the way.
+  // The sum must be rounded only once, so it is computed in float64 if any array is float64.
   const bool adds_doubles = operation == kAdd && (tile.residual.dtype == DType::float64 ||
                                                   tile.total.dtype == DType::float64);
   return dtype == DType::float64 || adds_doubles ? choices.wide : choices.fused;
 }
 
-// Some neighbouring statistics, which across must lie at one depth.
+// The tile of statistics `begin` to `end`. If `across`, they must all lie at one depth.
 Tile slice(Tile tile, int64_t begin, int64_t end) {
   tile.for_each_operand([&](Operand& operand) {
     operand.data += tile.across ? begin / tile.width * operand.depth_stride +
@@ -52,7 +52,8 @@ void run(Operation operation, Tile& tile) {
   std::bitset<kMaxStatistics> too_wide;  // a copy, since the calls below mark their own
   for (int64_t i = 0; i < tile.statistics(); ++i) too_wide[i] = tile.memory->too_wide[i] != 0;
 
-  // Neighbours of a wide statistic keep the bits that they would have without it.
+  // Only the statistics that are out of range run in float64, so their neighbours' bits do not
+  // change.
   for (int64_t begin = 0, end = 0; begin < tile.statistics(); begin = end) {
     const int64_t stop = tile.across ? (begin / tile.width + 1) * tile.width : tile.rows;
     while (end < stop && too_wide[end] == too_wide[begin]) ++end;

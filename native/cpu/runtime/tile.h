@@ -11,10 +11,10 @@ namespace pynorm::cpu {
 
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMaxStatistics = 1024;  // per tile
-constexpr int64_t kMostRecentRows = 64;   // added in float32 to the gradients of parameters
-constexpr int64_t kMostKept = 16384;      // values, between the passes over a unit
+constexpr int64_t kMostRecentRows = 64;   // rows summed in float32 for dweight and dbias
+constexpr int64_t kMostKept = 16384;      // values of dz kept between the passes over a unit
 
-// Beyond this many values, a feature norm's row and its parameters outgrow the nearest cache.
+// Beyond this many values, a feature norm's row and its parameters outgrow the L1 cache.
 constexpr int64_t kWideRow = 1536;
 
 // The rows that a sum down columns reads side by side.
@@ -51,7 +51,7 @@ struct Output : Operand {
 enum class Form {
   centred,    // layer norm: weight and bias run along the reduced axis
   uncentred,  // RMS and L2: no mean and no bias
-  gated,      // likewise, with a gate. Apart, so that neither pays for the other's registers.
+  gated,      // uncentred with a gate; a separate form, since a gate needs more registers
   channel,    // weight and bias belong to the statistic
 };
 
@@ -68,12 +68,12 @@ constexpr Stages fused_stages(Form form) {
          only_if(form == Form::channel, Stages::skip | Stages::frozen);
 }
 
-// In plain norms of as many values: an exponential outweighs the rest.
+// The cost relative to a plain norm of the same size. An exponential outweighs everything else.
 constexpr int64_t cost_of(Stages stages) {
   return has_any(stages, kGates | without(kActivations, kKinkedActivations)) ? 4 : 1;
 }
 
-// What would not fit on a small stack. Each thread of a call has its own.
+// A kernel's scratch arrays, which would not fit on a small stack. Each thread has its own.
 struct alignas(kCacheLine) KernelMemory {
   // A value per statistic. The padding takes a last vector that is not full, and keeps the starts
   // of the arrays out of each other's sets in the cache.
@@ -89,7 +89,7 @@ struct alignas(kCacheLine) KernelMemory {
 };
 
 // depth x rows x width values, contiguous along the width. Each row has a statistic, which spans
-// the depth; or, `across`, each column has one at each depth.
+// the depth; or, if `across`, each column has one at each depth.
 struct TileShape {
   int64_t statistics() const { return across ? depth * width : rows; }
 
@@ -110,7 +110,7 @@ struct TileArrays {
     return {&total, &kept_total, &y, &dx, &dx_copy, &dgate, &dskip, &kept_dz};
   }
 
-  // Calls visit(operand) for each of those that is given.
+  // Calls visit(operand) for each input and output that is given.
   template <class Visit>
   void for_each_operand(Visit visit) {
     for (Operand* input : inputs()) input->data ? visit(*input) : void();
@@ -127,10 +127,12 @@ struct TileArrays {
 
   Operand x, residual, gate, skip, dy, dtotal;
   Output total, y, dx, dx_copy, dgate, dskip;
-  Output kept_total;  // the thread's own copy of a total that is written past the cache
-  // Rows of a feature norm: dy behind a costly activation. kGradientSums leaves it for the others.
+  Output kept_total;  // the thread's own copy of a total that is streamed to memory
+  // For the rows of a feature norm with a costly activation: dz, which kGradientSums saves for the
+  // later operations.
   Output kept_dz;
-  // Feature norms: in the dtype that x is computed in, one per column or, across, per row.
+  // Feature norms: in the dtype that x is computed in, with a value per column, or per row if
+  // `across`.
   Vector weight, bias;
 };
 
@@ -138,8 +140,8 @@ struct TileArrays {
 struct TileStatistics {
   const double *mean = nullptr, *rstd = nullptr;
   const double *channel_weight = nullptr, *channel_bias = nullptr;
-  // For dx: the forward call's rstd, also where x is normalized already and `rstd` is 1; and the
-  // sums of kGradientSums over a whole statistic, with the weight in them.
+  // For dx. `gain` is the forward call's rstd, even where x is normalized already and `rstd` is 1.
+  // sum_g and sum_gx are kGradientSums' results for a whole statistic, and include the weight.
   const double *gain = nullptr, *sum_g = nullptr, *sum_gx = nullptr;
   Scaling scaling{};
   double negligible_variance = 0;
@@ -154,22 +156,22 @@ inline double negligible_variance(Scaling scaling, int64_t count) {
 // What a reduction writes.
 struct TileSums {
   double *first = nullptr, *second = nullptr;  // per statistic
-  double* found_rstd = nullptr;                // likewise, by kForward
+  double* found_rstd = nullptr;                // per statistic, from kForward
   // kParameterSums adds to dbias and dweight. So does kInputGradient along the rows of a feature
-  // norm, if they are given; but in float32 it adds to the recent ones. It empties those between
-  // runs of kMostRecentRows, and leaves the last to the driver.
+  // norm, if they are given; but in float32 it adds to recent_dbias and recent_dweight. It flushes
+  // those every kMostRecentRows rows, and leaves the last flush to the driver.
   double *dbias = nullptr, *dweight = nullptr;
   float *recent_dbias = nullptr, *recent_dweight = nullptr;  // with room for a whole last vector
-  int64_t earlier_rows = 0;                                  // of the unit, for counting those
+  int64_t earlier_rows = 0;  // the unit's rows before this tile, to count towards a flush
 };
 
 struct Tile : TileShape, TileArrays, TileStatistics, TileSums {
   Tile(KernelMemory* memory, bool is_near) : memory(memory), is_near(is_near) {}
 
-  Pipeline pipeline;  // less the stages that are the driver's own
+  Pipeline pipeline;  // without the stages that the driver handles
   KernelMemory* memory;
   bool is_near;             // as in Caching
-  bool prefetches = false;  // any operand does
+  bool prefetches = false;  // whether any operand has a prefetch distance
 };
 
 inline constexpr const double* Tile::* kStatisticInputs[] = {
@@ -185,14 +187,14 @@ enum Operation {
   kInputGradient,  // dx, with dtotal added; and dx_copy, dgate and dskip
   kOperationCount,
   // Rows that hold whole statistics go from their sums to their results a batch at a time, while
-  // they are in the nearest cache. The bits are those of the operations above.
-  kForward = kNormalize,       // kMoments, and rstd, first
-  kBackward = kInputGradient,  // kGradientSums first
+  // they are in the L1 cache. The bits are those of the operations above.
+  kForward = kNormalize,       // preceded by kMoments and rstd
+  kBackward = kInputGradient,  // preceded by kGradientSums
 };
 
-// Returns how many statistics it has finished. A kernel that computes in float32 declines a tile
-// with any past that range: it marks those in `too_wide`, writes no result, and returns 0. With
-// batches, it stops before such a one.
+// Returns how many statistics it has finished. A kernel that computes in float32 declines a tile if
+// any statistic is out of float32's range: it marks those in `too_wide`, writes no result, and
+// returns 0. With batches, it stops before the batch that has such a statistic.
 using Kernel = int64_t (*)(const Tile& tile, int64_t* too_wide);
 
 struct PlainKernels {
@@ -224,7 +226,7 @@ struct Kernels {
   void (*weigh)(const double* sums, const double* weight, int64_t count, int64_t group, double* to);
 };
 
-// Those of the instruction set in use.
+// The kernels of the instruction set in use.
 const Kernels& kernels();
 
 // Runs an operation in the narrowest arithmetic that serves each statistic.

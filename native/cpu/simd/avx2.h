@@ -1,4 +1,5 @@
-// What vector extensions cannot say, for AVX2 with FMA and F16C. See portable.h.
+// The operations that the compiler's vector extensions cannot express, for AVX2 with FMA and F16C.
+// See portable.h.
 #pragma once
 
 #include <immintrin.h>
@@ -65,7 +66,7 @@ V load_first(const void* from, int bytes) {
   } else {
     V v = bits_as<V>(
         _mm_maskload_epi32(static_cast<const int*>(from), _mm256_castsi256_si128(words)));
-    if constexpr (std::is_same_v<V, Halves>) {  // an odd one is half a word
+    if constexpr (std::is_same_v<V, Halves>) {  // an odd last value is half a word
       const uint16_t last = static_cast<uint16_t>(bytes / 2 - 1);
       v = Halves{0, 1, 2, 3, 4, 5, 6, 7} == last ? static_cast<const uint16_t*>(from)[last] + V{}
                                                  : v;

@@ -1,4 +1,5 @@
-// What vector extensions cannot say, for AVX-512 (F, BW, DQ and VL). See portable.h.
+// The operations that the compiler's vector extensions cannot express, for AVX-512 (F, BW, DQ and
+// VL). See portable.h.
 #pragma once
 
 // GCC 12 warns about the values that its own intrinsics leave undefined on purpose.
@@ -42,7 +43,7 @@ inline Floats from_bfloat16(Halves v) {
 }
 // Rounds to nearest even, leaving each bfloat16 in the upper half of its word.
 inline __m512i round_to_bfloat16(Floats v) {
-  // The table puts the canonical NaN, which rounding cannot carry into an infinity, for any other.
+  // The fixup replaces every NaN by the canonical one, which rounding cannot turn into an infinity.
   const __m512i bits = bits_as<__m512i>(_mm512_fixupimm_ps(v, v, _mm512_set1_epi32(0x33), 0));
   const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
   return _mm512_mask_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd, bits,

@@ -11,7 +11,7 @@ struct Bundle {
   V parts[count];
 };
 
-// The lane count of a bundle, beside Full and int.
+// The `lanes` argument for a bundle, as Full is for one vector and int for part of one.
 template <int count>
 struct Several {};
 
@@ -34,7 +34,7 @@ constexpr int kPartsOf = 0;
 template <class V, int count>
 constexpr int kPartsOf<Bundle<V, count>> = count;
 
-// What is not a bundle stands for each of its parts.
+// Part k of a bundle. Any other value is broadcast to all parts.
 template <class T>
 auto part_of(T value, [[maybe_unused]] int k) {
   if constexpr (kPartsOf<T> > 0) {
@@ -55,7 +55,7 @@ auto bundle_of(Several<count>, Make make) {
   return bundle_of(make, std::make_integer_sequence<int, count>{});
 }
 
-// A function of vectors, on values that may be bundles.
+// Applies a function of vectors to each part of values that may be bundles.
 template <class Function, class... Values>
 auto partwise(Function function, Values... values) {
   constexpr int count = (kPartsOf<Values> | ...);

@@ -96,7 +96,7 @@ struct Fused {
   }
 };
 
-// Likewise in float64: for values past float32's range, and for an x of float64.
+// Like Fused, but computing in float64: for values past float32's range, and for an x of float64.
 struct Wide {
   template <bool>
   using Seeing = Wide;
@@ -166,8 +166,8 @@ void add_to(double* totals, Floats v, Lanes lanes) {
                 [&](int first, Doubles half, auto some) { add_to(totals + first, half, some); });
 }
 
-// A column that the compiler cannot follow from one turn of a loop to the next. It would advance a
-// pointer for every operand that a fused kernel might have, and most are absent.
+// Hides a column index from the optimizer. Otherwise it would advance a pointer for every operand
+// that a fused kernel might have, although most are absent.
 template <class Format>
 int64_t untracked(int64_t column) {
   if constexpr (Format::kFused) asm("" : "+r"(column));

@@ -100,7 +100,8 @@ struct Math {
     // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
     constexpr Real kRounder = kSingle ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
     constexpr double kLn2 = 0.6931471805599453094;
-    // In float32, one part is off by 2e-9 * k, which shows only where the result is negligible.
+    // In float32, ln(2) is not split in two. That is off by 2e-9 * k, which shows only where the
+    // result is negligible.
     constexpr Real kLn2Head = kSingle ? kLn2 : 0x1.62e4p-1, kLn2Tail = 1.4286068203094172321e-6;
     auto to_exponent = [](One v) { return bits_as<One>(bits_as<Bits>(v) << (kSingle ? 23 : 52)); };
 

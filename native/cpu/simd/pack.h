@@ -1,5 +1,6 @@
 // Vector types for the instruction set that this unit is compiled for. Everything under simd/ and
-// kernels/ lives in that instruction set's namespace, so that no other's caller can link to it.
+// kernels/ lives in that instruction set's namespace, so that code for another instruction set
+// cannot link to it.
 #pragma once
 
 #include <stdint.h>

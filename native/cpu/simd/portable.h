@@ -74,7 +74,8 @@ inline Floats from_float16(Halves v) {
 inline Halves to_float16(Floats v) {
   const Words bits = bits_as<Words>(v) & 0x7fffffff;
   const Floats magnitude = bits_as<Floats>(bits);
-  // Beside 0.5, a float32 has the spacing of float16's subnormals, so the addition rounds to it.
+  // Between 0.5 and 1, a float32 has the spacing of float16's subnormals, so the addition rounds to
+  // it.
   const Words subnormal = bits_as<Words>(magnitude + 0.5f) & 0x7ff;
   const Words normal = (bits - kExponentShift + 0xfff + ((bits >> 13) & 1)) >> 13;
   const Words special = v == v ? Words{} + 0x7c00 : Words{} + 0x7e00;

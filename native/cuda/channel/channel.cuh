@@ -1,4 +1,4 @@
-// What group, instance and batch norm do to a value, whichever way it lies in memory.
+// What group, instance and batch norm do to a value, in any memory layout.
 #pragma once
 
 #include "cuda/device/fused_access.cuh"
@@ -7,7 +7,7 @@
 
 namespace pynorm::cuda {
 
-// The plain kernels have the activations that take little code.
+// The plain kernels have only the activations that take little code.
 constexpr Stages plain_channel_stages = Stages::weight | Stages::bias | Stages::broadcast |
                                         Stages::frozen | Stages::exchange |
                                         stage_of(Activation::relu) | stage_of(Activation::silu);
@@ -29,7 +29,7 @@ struct Affine {
   }
 };
 
-// A channel's weight and bias, in flight until they are asked for.
+// A channel's weight and bias. The constructor starts their loads, and affine() waits for them.
 template <class A>
 class ChannelParameters {
   using Real = typename A::Real;
@@ -92,7 +92,7 @@ struct ChannelSums {
   Correction<Real>* corrections = nullptr;  // null with frozen statistics, or with no dx
 };
 
-// The way back reads the skip only to find an activation's slope.
+// The backward pass reads the skip only to find an activation's slope.
 PYNORM_INLINE Vector needed_skip(const ChannelBackward& problem) {
   return problem.has(kActivations) ? problem.skip : Vector{};
 }
@@ -102,22 +102,23 @@ inline bool may_run_whole(const ChannelProblem& problem) {
   return !problem.exchange && !problem.has(Stages::frozen) && problem.shape.outer > 0;
 }
 
-// In batch norm, a group's sums are the parameters' gradients too.
+// In batch norm, a group's sums are also the parameters' gradients.
 PYNORM_INLINE bool groups_are_parameters(const ChannelShape& shape) {
   return shape.samples == 1 && shape.groups == shape.channels;
 }
 
-// A batch of tiny planes is better read across, as if it were channels last. Both directions of a
-// call must get the same answer, since the two kinds of kernel round z differently.
+// A batch of tiny planes is better read as if it were channels last. Forward and backward must make
+// the same choice, since the planar and interleaved kernels round z differently.
 inline bool is_interleaved(const ChannelProblem& problem) {
   constexpr int64_t tiny_plane = 32, large_batch = 64;
   const ChannelShape& shape = problem.shape;
   if (shape.outer > 1 && shape.inner < tiny_plane) return true;
-  // The directions may differ in their dtypes, so those do not count.
+  // Forward and backward may differ in their dtypes, so a cast must not affect the choice.
   const bool is_plain = is_within(problem.pipeline.stages, plain_channel_stages | Stages::cast);
   const int64_t size = size_of_float(problem.x.dtype);
   const int width = is_plain ? pack_bytes / size : FusedPacks::width;
-  // Read across, x crosses the bus twice. A small channel stays on chip, and only its packs splice.
+  // The interleaved kernels read x twice. The planar kernel reads a small channel once, and only
+  // has to splice its unaligned packs.
   const bool stays_on_chip =
       is_plain && may_run_whole(problem) &&
       shape.values_per_group() * size <= launch_table.small_channel_kilobytes * 1024;

@@ -1,5 +1,6 @@
-// Group, instance and batch norm, backward: reduce to each channel's sums of dy and dy * x̂, merge
-// them in one launch by group for dx and by channel for the parameters, apply.
+// Group, instance and batch norm, backward. The reduce step finds each channel's sums of dy and dy
+// * x̂. One launch merges them, by group for dx and by channel for the parameters. The apply step
+// writes dx.
 #include "channel_kernels.cuh"
 #include "cuda/runtime/operators.h"
 
@@ -35,7 +36,7 @@ static void run_steps(const Kernels& kernels, const ChannelBackward& problem, co
   // Other ranks need this one's sums even when it wants no dx itself.
   const bool merges_groups =
       problem.exchange || (with_dx && !whole && !problem.has(Stages::frozen));
-  // Whoever adds up the groups may have the parameters' gradients with them.
+  // In batch norm, the kernel that adds up the groups writes the parameters' gradients too.
   const bool merges_parameters = !(groups_are_parameters(shape) && (whole || merges_groups));
 
   const auto length = [&](const ParameterGradient& gradient) {

@@ -1,5 +1,5 @@
-// Chooses the kernels for a channel norm: planar or interleaved, plain or fused, in packs or one by
-// one.
+// Chooses the kernels for a channel norm: planar or interleaved, plain or fused, in packs or value
+// by value.
 #pragma once
 
 #include <initializer_list>
@@ -10,7 +10,8 @@
 namespace pynorm::cuda {
 
 // Calls function(kernels) with those that suit x and the other full-size arrays. Whatever dtype
-// those have, the arithmetic is that of x, or ReLU could change its mind on the way back.
+// those have, the arithmetic is that of x, or ReLU's argument could have another sign in the
+// backward pass.
 template <class Problem, class Function>
 void with_channel_kernels(const Problem& problem, std::initializer_list<Vector> arrays,
                           const Queue& queue, Function function) {

@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(strip_block, 3)
         centres[0][i] *= inverse;
       }
     }
-    // Wider results need short chains of additions, and have the registers for them.
+    // Results wider than 16 bits need short chains of additions, and their narrower packs leave
+    // registers for the partial sums.
     Real parts[2][width] = {};
     auto& to = width < 8 ? parts : sums;
 #pragma unroll
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(strip_block, 3)
       sums[0][i] += parts[0][i], sums[1][i] += parts[1][i];
   }
 
-  // The sums move to a centre that the block has in common.
+  // Shifts each thread's sums to a centre that is common to the block.
   const Column column = strip.keeps_a_column() ? strip.kept_column() : Column{};
   Real common[1], commons[width], totals[2];
   strip.sum_down(centres, common);
@@ -124,7 +125,8 @@ __device__ __forceinline__ std::enable_if_t<!A::fused> stream_rows(const Strip<A
   }
 }
 
-// A fused kernel keeps them in tiles, where a 16-bit array takes half the room of a float32 one.
+// A fused kernel keeps the rows in shared-memory tiles, where a 16-bit array takes half the room of
+// a float32 one.
 template <class A, int Arrays, class Prepare, class Visit>
 __device__ __forceinline__ std::enable_if_t<A::fused> stream_rows(const Strip<A>& strip,
                                                                   const Vector (&arrays)[Arrays],
@@ -193,7 +195,8 @@ __device__ __forceinline__ Normalizer<Real> balanced_normalizer(const ChannelBac
       .balanced();
 }
 
-// Threads sum dy and dy * deviation. The keeper turns the second into the sum of dy * x̂.
+// Threads sum dy and dy * deviation. The column's keeper (see strip.cuh) turns the second into the
+// sum of dy * x̂.
 template <class A, class Real = typename A::Real>
 __global__ void __launch_bounds__(strip_block, 2)
     interleaved_sums_kernel(const ChannelBackward problem, const StripPlan plan,
@@ -274,7 +277,7 @@ __global__ void __launch_bounds__(strip_block, 2)
 #pragma unroll
     for (int i = 0; i < width; ++i) {
       const ToDx<Real>& to = to_dx[i];
-      // Frozen statistics need none, and an x that is not finite must not spoil dx.
+      // Frozen statistics need no correction, and an x that is not finite must not spoil dx.
       const Real correction =
           problem.has(Stages::frozen) ? 0 : fma(to.to_z().deviation(x[i]), to.slope, to.constant);
       values[i] = fma(g[i], to.gain, correction) * to.scale;
@@ -294,7 +297,7 @@ class Interleaved {
  public:
   using Real = typename A::Real;
 
-  // The moments are of x alone, so a plain kernel takes them.
+  // The moments depend on x alone, so a plain kernel finds them even in a fused call.
   Interleaved(const ChannelForward& problem, const Queue& queue)
       : queue_(queue),
         shape_(problem.shape),
@@ -348,7 +351,8 @@ class Interleaved {
 
   StripPlan applying(int rows) const { return {shape_, A::width, rows * (A::width == 1 ? 4 : 1)}; }
 
-  // Long walks leave few partial results, but only while there are two waves of blocks or more.
+  // More rows per thread leave fewer partial results, but the grid should keep at least two waves
+  // of blocks.
   StripPlan reducing(int width) const {
     constexpr int64_t blocks_per_wave = 3, waves = 2;
     const int64_t threads = waves * blocks_per_wave * queue_.device().multiprocessors * strip_block;

@@ -1,6 +1,6 @@
 // Channel norms where a channel's positions are adjacent in memory, in planes. A team keeps a group
-// in shared memory, and each of its threads part of one channel, so a thread has one weight. Where
-// the team fits in a block or a cluster, x crosses the memory bus once.
+// in shared memory, and each of its threads takes part of one channel, so a thread needs only one
+// weight. Where the team fits in a block or a cluster, x crosses the memory bus once.
 #pragma once
 
 #include "channel.cuh"
@@ -42,7 +42,8 @@ struct PlanarPlan {
         group_size(shape.group_size()) {}
 
   PYNORM_INLINE int rounds() const { return down.count; }
-  // Backward sums are per channel. Where a group has several, each warp keeps its piece of a plane.
+  // Backward sums are per channel. Where a group has several channels, each warp stores a partial
+  // sum for its piece of a plane.
   PYNORM_INLINE int64_t pieces() const { return ceil_div(plane_lanes.value(), warp_size); }
   PYNORM_INLINE int64_t split_parts() const { return teams.split ? teams.parts.value() : 1; }
 
@@ -143,7 +144,7 @@ __global__ void __launch_bounds__(A::fused ? threads_with(96) : largest_block, A
   }
   const auto affine = parameters.affine();
   const Normalizer<Real> normalize = normalizer_for<Real>(statistic);
-  // x̂, and dy taken back through the activation.
+  // x̂, and the gradient of the activation's input.
   struct Terms {
     Real normalized[A::width], dy[A::width];
   };

@@ -1,4 +1,4 @@
-// How threads lie over an array whose channels alternate in memory.
+// How threads are mapped to an array whose channels alternate in memory.
 //
 // A sample is a matrix whose every column belongs to one channel. A block takes a strip of it: some
 // packs across and a chunk of rows down. Each thread keeps one pack of columns and walks down the
@@ -16,10 +16,11 @@ constexpr int strip_block = 256;
 
 // The matrix of one sample.
 struct Matrix {
-  // Lanes side by side in a row: at least a 128-byte line of packs, or a warp of single values.
+  // The fewest threads along a row: a 128-byte line of packs, or a warp of single values.
   static constexpr int least_across(int width) { return width == 1 ? warp_size : 8; }
 
-  // Rows are folded until they end on a line, where enough of them remain.
+  // Rows are folded until their length is a multiple of that line, provided that enough rows
+  // remain.
   Matrix(const ChannelShape& shape, int width) {
     constexpr int64_t enough_rows = 16;
     const int64_t row = shape.channels * shape.inner, line = least_across(width) * width;
@@ -47,7 +48,8 @@ struct StripPlan {
         inner(shape.inner),
         channels(shape.channels),
         group_size(shape.group_size()) {
-    // With as many threads down as a pack has columns, every column has a keeper.
+    // At least as many threads go down the strip as a pack has columns, so that the block has a
+    // keeper for every column.
     down = std::clamp<int64_t>(next_power_of_two(ceil_div(matrix.all_rows(), rows_per_thread)),
                                std::max(width, 4), strip_block / Matrix::least_across(width));
     down_log2 = ceil_log2(down);
@@ -57,7 +59,8 @@ struct StripPlan {
     walks = shape.samples * chunks.value() * packs.value();
   }
 
-  // For so many calls of a Strip's sum_down(), and values of its from_keepers().
+  // The grid of a kernel that passes `sums` values to Strip::sum_down(), and `shared_values` to
+  // Strip::from_keepers(), in all.
   template <class Real>
   Grid grid(int sums, int shared_values) const {
     const size_t staged = sums * (strip_block + down) + shared_values * strip_block / down;
@@ -65,7 +68,7 @@ struct StripPlan {
             staged * width * sizeof(Real) + tile_bytes * strip_block};
   }
 
-  // For a kernel that streams through tiles, which take so many bytes for each row.
+  // The plan for a kernel that streams through shared-memory tiles, which take `bytes_per_row`.
   StripPlan with_tiles(size_t bytes_per_row) const {
     constexpr int most_bytes = 160, most_rows = 8;  // the oldest cards have no room for more
     StripPlan tiled = *this;
@@ -85,7 +88,7 @@ struct StripPlan {
   Divisor packs, chunks, inner, channels, group_size;
   int64_t walks;  // one for each sample, chunk and pack of columns
   int chunk_rows, down, down_log2, across_log2;
-  // Fused kernels alone: the rows of a thread's tiles, and its bytes for all of those.
+  // Only for fused kernels: the rows in each of a thread's tiles, and the bytes of all its tiles.
   int tile_rows = 0, tile_bytes = 0;
 };
 
@@ -111,7 +114,7 @@ struct Walk {
 // The column that a keeper looks after.
 struct Column {
   int64_t partial;  // its place among the partial results
-  int64_t first;    // element
+  int64_t first;    // the offset of its first element
   int rows;
   int64_t sample, channel, group, statistic;
 };
@@ -124,7 +127,8 @@ class Strip {
   using Staged = Pack<Real, A::width>;
 
  public:
-  // Applying starts where reducing ended, on what is still in the L2 cache.
+  // The apply step runs the blocks in reverse, to start on the data that the reduce step left in
+  // the L2 cache.
   __device__ __forceinline__ Strip(const StripPlan& plan, Step step)
       : plan_(plan),
         first_walk_(int64_t{step == Step::apply ? gridDim.x - 1 - blockIdx.x : blockIdx.x}

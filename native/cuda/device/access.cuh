@@ -1,4 +1,4 @@
-// How a thread touches a full-size array. Every kernel reads and writes through a Line, so a new
+// How a thread accesses a full-size array. Every kernel reads and writes through a Line, so a new
 // dtype or alignment is a new Access, not a new kernel.
 #pragma once
 
@@ -66,8 +66,8 @@ void with_access(DType dtype, Packing packing, Function function) {
   }
 }
 
-// The packs that one thread takes, in rounds 0 to packs - 1. They hold `usual` values each, but for
-// the last.
+// The packs that one thread takes, in rounds 0 to packs - 1. They hold `usual` values each, except
+// that the last holds `last`.
 struct Share {
   int packs, usual, last;
 
@@ -89,7 +89,7 @@ __device__ __forceinline__ bool holds(int slot, int count) {
   return !A::unaligned || slot < count;
 }
 
-// Hands out a run of values to `lanes` threads: pack after pack, a round at a time.
+// Distributes a run of values over `lanes` threads. In each round, every thread takes one pack.
 struct Rounds {
   Rounds(int64_t length, int width, int64_t lanes)
       : lanes(lanes),
@@ -108,8 +108,8 @@ struct Rounds {
   int count, width, last_values;
 };
 
-// The fewest lanes that take a run of packs in so many rounds, and that read 64 bytes at a time
-// where it is long enough. Fewer than that waste a third of the bandwidth.
+// The fewest lanes that cover a run of packs in `rounds`. If the run is long enough, they read at
+// least 64 bytes together, since narrower reads waste a third of the bandwidth.
 template <class A>
 int64_t lanes_for(int64_t length, int rounds) {
   const int64_t packs = ceil_div(length, A::width);
@@ -211,7 +211,7 @@ class Line {
   DType dtype_;
 };
 
-// Stores a gradient, with what the array held if it `accumulates`.
+// Stores a gradient. If it `accumulates`, the array's old values are added first.
 template <class A>
 __device__ __forceinline__ void store_or_add(const Line<A>& line, bool accumulates,
                                              const Share& share, int round, int count,

@@ -20,8 +20,8 @@ struct FusedOneByOne : OneByOne<Real> {
   static constexpr bool fused = true;
 };
 
-// The launch bound that gives a thread so many registers. Two of the largest blocks would leave it
-// 64, too few for every stage.
+// The launch bound that gives each thread this many registers. Two resident blocks of the largest
+// size would leave it 64, which is too few for a kernel with every stage.
 constexpr int threads_with(int registers) { return 65536 / registers / 128 * 128; }
 
 // Calls function(Tag<Access>{}) for arithmetic that suits `dtype`.
@@ -51,8 +51,8 @@ __device__ __forceinline__ void shift_in(FusedPacks::Held& pack, float value) {
   pack.values[FusedPacks::width - 1] = value;
 }
 
-// For a pack that is misaligned, or of a float64 parameter. Their registers come on top of the
-// caller's, so they take few.
+// Slow paths for a pack that is misaligned, or that belongs to a float64 parameter. Their registers
+// add to the caller's, so they use as few as possible.
 PYNORM_SLOW_PATH FusedPacks::Held read_singly(Vector from) {
   FusedPacks::Held pack{};
 #pragma unroll 1
@@ -140,7 +140,7 @@ class SharedTile<FusedPacks> {
     return dtype == DType::float32 ? 2 * pack_bytes : pack_bytes;
   }
 
-  // Has room for an array of this dtype. That must be float32 if the tile is to be set.
+  // The tile has room for an array of dtype `room`, which must be float32 if set() is to be called.
   __device__ __forceinline__ SharedTile(const Share& share, int rounds, char*& shared, DType room)
       : share(share),
         rounds_(rounds),
@@ -207,7 +207,7 @@ class SharedTile<FusedPacks> {
   DType dtype_;
 };
 
-// The shared memory that a thread needs for a round of those of the arrays that are given.
+// The shared memory that a thread needs per round, for those arrays that are not null.
 template <class A, class... Arrays>
 size_t bytes_per_round(const Arrays&... arrays) {
   return ((arrays.data ? SharedTile<A>::bytes_per_round(arrays.dtype) : 0) + ...);

@@ -18,7 +18,7 @@ constexpr int ceil_log2(int64_t value) { return value <= 1 ? 0 : 64 - __builtin_
 
 constexpr int64_t next_power_of_two(int64_t value) { return int64_t{1} << ceil_log2(value); }
 
-// Lanes in a number that shuffles can reduce.
+// Rounds a number of lanes up to one that shuffles can reduce: a power of two, or whole warps.
 constexpr int64_t round_to_warps(int64_t lanes) {
   return lanes <= warp_size ? next_power_of_two(lanes) : round_up(lanes, warp_size);
 }

@@ -1,11 +1,11 @@
-// The operations that plain C++ cannot spell. The host emulator has its own version of each.
+// The operations that plain C++ cannot express. The host emulator has its own version of each.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <cstdint>
 
-// For rare cases. Out of line, their code and registers do not weigh on the usual one.
+// For rare cases. Keeping them out of line keeps their code and registers off the usual path.
 #define PYNORM_SLOW_PATH inline __device__ __attribute__((noinline))
 
 #ifdef __CUDACC__
@@ -20,7 +20,7 @@ __device__ __forceinline__ unsigned shared_address(const void* address) {
   return static_cast<unsigned>(__cvta_generic_to_shared(address));
 }
 
-// Written as an assignment, nvcc 13 turns many of these into four 4-byte stores.
+// Inline PTX, because nvcc 13 often splits a plain assignment into four 4-byte stores.
 __device__ __forceinline__ void store_global(uint4* address, uint4 value) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w)
@@ -58,8 +58,8 @@ __device__ __forceinline__ float quick_rsqrt(float x) {
   return x;
 }
 
-// Copies 16 bytes to shared memory, through no register. They land at any time before the
-// thread's wait_for_copies(). Before Ampere they land at once.
+// Starts an asynchronous copy of 16 bytes to shared memory, which uses no register. It completes at
+// some time before the thread's wait_for_copies() returns. Before Ampere it is synchronous.
 __device__ __forceinline__ void start_copy(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
@@ -70,7 +70,7 @@ __device__ __forceinline__ void start_copy(void* shared, const void* global) {
 #endif
 }
 
-// The same through the L1 cache, for copies that each take half of a 32-byte sector.
+// Like start_copy(), but through the L1 cache, for copies that each take half of a 32-byte sector.
 __device__ __forceinline__ void start_cached_copy(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
@@ -120,8 +120,8 @@ __device__ __forceinline__ void init_mbarriers(Mbarrier* first, Mbarrier* second
 #endif
 }
 
-// All threads of the cluster call this last. No block then ends while a word is on its way, which
-// the mbarriers ensure as well, but racecheck cannot see.
+// All threads of the cluster call this last, so that no block exits while a word is in flight. The
+// mbarriers ensure that too, but compute-sanitizer's racecheck cannot tell.
 __device__ __forceinline__ void leave_cluster() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
@@ -144,8 +144,8 @@ __device__ __forceinline__ void send_word(uint32_t word, int block, uint32_t* pl
 #endif
 }
 
-// All threads of a block call this. `phase` counts the waits on this mbarrier so far. Waiting
-// with the cluster's scope would add only a flush of the L1 cache, where the words never are.
+// All threads of a block call this. `phase` counts the waits on this mbarrier so far. The wait has
+// block scope: cluster scope would only add a flush of the L1 cache, which never holds the words.
 __device__ __forceinline__ void wait_for_words(Mbarrier* mbarrier, int words, unsigned phase) {
 #if __CUDA_ARCH__ >= 900
   const unsigned address = shared_address(mbarrier);

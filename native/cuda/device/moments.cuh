@@ -14,7 +14,7 @@ struct Count {
 
   PYNORM_INLINE static Count of(Real value) { return {value, value == 0 ? 0 : 1 / value}; }
 
-  // Exact wherever the quotient can be, as it is for a constant.
+  // sum / count, exact whenever the quotient is representable, as it is for constant data.
   __device__ __forceinline__ Real mean_of(Real sum) const {
     const Real guess = sum * inverse;
     return fma(fma(-guess, value, sum), inverse, guess);
@@ -27,7 +27,8 @@ template <class Real>
 struct Deviations {
   Real scale = 1, centre = 0, sum = 0, squares = 0;
 
-  // Around a centre of 1 or more, distinct values are too far apart to underflow.
+  // Whether the squares have left float32's range. Around a centre of magnitude 1 or more, distinct
+  // values are too far apart for their squares to underflow.
   __device__ __forceinline__ bool out_of_range(Real least_squares) const {
     return std::is_same_v<Real, float> &&
            !(squares < Real(0x1p126) && (squares >= least_squares || fabs(centre) >= 1));
@@ -45,8 +46,8 @@ struct Deviations {
     Real step, fine_step, squares;
   };
 
-  // Values that are all but constant lie closer together than the centre is to their mean. Both
-  // results then cancel, and need what the division lost.
+  // Nearly constant values lie closer to each other than the centre does to their mean. The mean
+  // and the squares then suffer cancellation, so both use the remainder of the division.
   __device__ __forceinline__ Corrected corrected(Count<Real> count, bool centred) const {
     if (!centred) return {0, 0, squares};
     const Real step = count.mean_of(sum), lost = fma(-step, count.value, sum);
@@ -87,7 +88,7 @@ struct StatisticsOutput {
     if (rstd) rstd[index] = statistic.rstd;
   }
 
-  // The running statistics before an update, in flight until it is made.
+  // The running statistics before an update. Their loads stay in flight until keep() needs them.
   struct Running {
     Scalar mean, variance;
   };
@@ -137,8 +138,9 @@ struct StatisticsPlan {
   Normalizer<Real>* normalizers = nullptr;  // read by Step::apply
 };
 
-// What a forward kernel is compiled for: feature norms without a mean, with one, or either; or
-// channel norms with one, or either.
+// What a forward kernel is compiled for: a feature norm without a mean (uncentred), with one
+// (centred) or either (features); or a channel norm with a mean (centred_channels) or either
+// (channels).
 enum class Norms { uncentred, centred, features, centred_channels, channels };
 
 template <Norms Of, class Real>
@@ -147,14 +149,15 @@ __device__ __forceinline__ bool is_centred(const StatisticsPlan<Real>& plan) {
                                                         : Of != Norms::uncentred;
 }
 
-// Stands for the factors of a gate where a kernel has none.
+// The pack of gate factors for a kernel that has no gate: all ones.
 struct Ungated {
   __device__ __forceinline__ Ungated operator()(int /*round*/) const { return {}; }
   __device__ __forceinline__ float operator[](int /*slot*/) const { return 1; }
 };
 
 // The sums of S statistics over a team's tiles, or over one block's part where the team is split.
-// The pack factors_of(round) multiplies values that have no mean, once they are scaled into range.
+// In a norm without a mean, the values are multiplied by the gate's pack factors_of(round) after
+// they have been scaled into range.
 template <Norms Of, int S, class Tile, class Team, class Real, class Factors>
 __device__ __forceinline__ void sum_deviations(Team& team, Tile& x, Count<Real> count,
                                                const StatisticsPlan<Real>& plan,
@@ -214,7 +217,8 @@ __device__ __forceinline__ Normalizer<Real> conclude(const Deviations<Real>& d,
       const float centre = d.centre + step, rest = (d.centre - centre) + step + fine_step;
       const float rstd = quick_rsqrt(under_root);
       if (writes || as_stored) {
-        // At the floor rstd is known exactly, which is how a clamped norm is told from others.
+        // At the floor, the exact rstd is stored, since the backward pass recognizes a clamped norm
+        // by it.
         const Statistic statistic{double{centre} + rest,
                                   under_root == plan.floor ? plan.rstd_at_floor : rstd};
         if (writes) plan.output.store(index, statistic);
@@ -242,7 +246,7 @@ PYNORM_SLOW_PATH void keep_moments(Deviations<Real> d, const StatisticsPlan<Real
 struct Owned {
   int64_t first;
   int count;
-  int values;  // of each, in this tile
+  int values;  // of each statistic, in this tile
 };
 
 // What a forward kernel does between requesting x and storing y. Returns false in Step::reduce,

@@ -27,14 +27,16 @@ struct alignas(pack_bytes) Normalizer {
   __device__ __forceinline__ Real operator()(Real x) const {
     return fma(deviation(x), gain, shift);
   }
-  // x̂ of x * factor, where there is no mean. That product itself may be out of range.
+  // x̂ of x * factor, for a norm without a mean. x is scaled first, since x * factor itself may be
+  // out of range.
   __device__ __forceinline__ Real operator()(Real x, Real factor) const {
     return deviation(x) * factor * gain;
   }
   __device__ __forceinline__ Real times_rstd(Real value) const { return value * gain * scale; }
 
-  // The same, with deviations about as large as x̂ and a gain just under 1. Then a weight can be
-  // folded into the gain, and dy multiplied by a deviation, whatever the size of each.
+  // An equivalent Normalizer with deviations about as large as x̂ and a gain just under 1. Then a
+  // weight can be folded into the gain, and dy multiplied by a deviation, whatever the size of
+  // each.
   __device__ __forceinline__ Normalizer balanced() const {
     if constexpr (std::is_same_v<Real, float>) {
       const float power = 2 * bits_as<float>(bits_as<uint32_t>(gain) & 0x7f800000);
@@ -53,7 +55,8 @@ __device__ __forceinline__ Normalizer<Real> split_mean(Real scale, double mean, 
   return {scale, centre, gain, static_cast<Real>(centre - mean) * gain};
 }
 
-// Where float32 could not hold rstd or x - mean, as much of rstd as can be goes into the scale.
+// If rstd or x - mean is out of float32's range, as large a power of two as possible moves from
+// rstd into the scale.
 PYNORM_SLOW_PATH Normalizer<float> rescaled_normalizer(Statistic statistic) {
   int exponent = 0, mean_exponent = 0;
   if (statistic.rstd <= DBL_MAX) frexp(statistic.rstd, &exponent);
@@ -62,7 +65,7 @@ PYNORM_SLOW_PATH Normalizer<float> rescaled_normalizer(Statistic statistic) {
   }
   const double scale = ldexp(1.0, max(min(exponent, 126 - mean_exponent), -126));
   double gain = statistic.rstd / scale;
-  if (gain > FLT_MAX && gain <= DBL_MAX) gain = FLT_MAX;  // a constant with a tiny eps
+  if (gain > FLT_MAX && gain <= DBL_MAX) gain = FLT_MAX;  // constant data with a tiny eps
   return split_mean<float>(scale, statistic.mean * scale, gain);
 }
 

@@ -26,7 +26,7 @@ constexpr DType dtype_of = std::is_same_v<T, double>   ? DType::float64
                            : std::is_same_v<T, __half> ? DType::float16
                                                        : DType::bfloat16;
 
-// What arithmetic on a stored type is done in.
+// The type that arithmetic on a stored T is done in.
 template <class T>
 using Widened = std::conditional_t<sizeof(T) == 2, float, T>;
 
@@ -149,8 +149,8 @@ __device__ __forceinline__ void write(Vector vector, int64_t index, double value
   });
 }
 
-// One value of any dtype, or of an absent array. Making it starts the load and as() waits for it,
-// so several can be in flight together.
+// One value of any dtype, or of an absent array. The constructor starts the load and as() waits for
+// it, so several can be in flight together.
 class Scalar {
  public:
   Scalar() = default;
@@ -184,7 +184,8 @@ class Scalar {
   }
 
  private:
-  // From whole words, or the compiler would unpack them, and so wait, right after the load.
+  // The value is kept as whole words until here. Otherwise the compiler would unpack it right after
+  // the load, and so wait for the load.
   template <class T>
   __device__ __forceinline__ Widened<T> widened() const {
     if constexpr (sizeof(T) == 2) {

@@ -69,8 +69,9 @@ class Activator {
   }
 
  private:
-  // With the activation as a constant, so that a kernel branches once for a pack. An absent skip is
-  // added as zeros, or the compiler would make a copy of every activation for that case.
+  // Calls visit() with the activation as a compile-time constant, so that a kernel branches once
+  // per pack. An absent skip is added as zeros, or the compiler would duplicate every activation
+  // for that case.
   template <int Number = 0, class Visit>
   __device__ __forceinline__ void each(Visit visit) const {
     constexpr auto constant = static_cast<Activation>(Number);

@@ -1,8 +1,8 @@
 // A team is the threads that share a statistic: part of a warp, several warps, a cluster of blocks,
 // or as many separate blocks as it takes.
 //
-// Where neighbours in memory belong to different statistics, up to 32 teams lie side by side, lane
-// by lane. A span is the threads that such teams have in one block.
+// Where neighbours in memory belong to different statistics, up to 32 teams lie side by side,
+// interleaved lane by lane. A span is the threads that such teams have in one block.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ struct TeamShape {
   int64_t lanes;         // at least this many
   int side_by_side = 1;  // teams side by side: a power of two up to a warp
   int64_t parts = 1;     // blocks per team
-  bool split = false;    // those are no cluster, and each sums only its own part
+  bool split = false;    // the blocks are not a cluster, and each sums only its own part
 
   int span() const {
     return static_cast<int>(round_to_warps(ceil_div(lanes, parts) * side_by_side));
@@ -73,8 +73,8 @@ struct Teams {
   int readers = 0;  // lanes of a warp that read different entries
 };
 
-// Sums over the lanes of a warp that differ only in the bits of `steps`, which are adjacent. Each
-// gets the same bits.
+// Sums over the lanes of a warp that differ only in the bits of `steps`, which are adjacent. All
+// those lanes get bit-identical sums.
 template <class T, int N>
 __device__ __forceinline__ void warp_sum(T (&values)[N], unsigned steps) {
   const auto add = [&](unsigned distance) {
@@ -89,8 +89,8 @@ __device__ __forceinline__ void warp_sum(T (&values)[N], unsigned steps) {
   }
 }
 
-// How far a kernel's teams can reach. The less, the shorter its code.
-enum class Extent { block_alone, block, any };  // alone: with no other team side by side
+// How far a kernel's teams can extend. A smaller extent gives shorter code.
+enum class Extent { block_alone, block, any };  // block_alone: no teams side by side
 
 // A thread's view of its team, which sums up to `Capacity` values of T at a time. Every thread of
 // a block must make the same calls, including those whose team has no statistic.
@@ -118,7 +118,8 @@ class Team {
     if (in_cluster()) init_mbarriers(mbarrier(0), mbarrier(1));
   }
 
-  // Applying starts where reducing ended, on what is still in the L2 cache.
+  // The apply step runs the blocks in reverse, to start on the data that the reduce step left in
+  // the L2 cache.
   __device__ __forceinline__ explicit Team(const Teams& teams, Step step = Step::whole)
       : Team(teams, step == Step::apply ? gridDim.x - 1 - blockIdx.x : blockIdx.x) {}
 
@@ -153,7 +154,8 @@ class Team {
     static_assert(N <= Capacity);
     warp_sum(values, teams_.steps_in_warp);
     if (!teams_.buffer_entries) return;
-    // The buffers take turns, so one barrier also protects the readers of the sum before.
+    // Successive sums alternate between two buffers, so one barrier per sum also protects the
+    // readers of the previous sum.
     Entry* const buffer = reinterpret_cast<Entry*>(mbarrier(2)) + sums_ % 2 * teams_.buffer_entries;
     sum_warps(values, buffer + span * teams_.span_entries);
     if (in_cluster()) sum_blocks(values, buffer + teams_.span_entries + side());
@@ -192,8 +194,9 @@ class Team {
     warp_sum(values, teams_.readers - side_by_side());
   }
 
-  // Each block sends its totals to all, itself included. It cannot get two sums ahead of another,
-  // since it needs the other's totals for the sum between.
+  // Each block sends its totals to every block of the cluster, itself included. Two buffers
+  // suffice: a block cannot get two sums ahead of another, since it needs the other's totals for
+  // the sum between.
   template <int N>
   __device__ __forceinline__ void sum_blocks(T (&values)[N], Entry* entries) const {
     constexpr int count = N * sizeof(T) / sizeof(uint32_t);

@@ -60,7 +60,7 @@ class SharedTile {
   using Held = typename A::Held;
   static constexpr bool in_registers = false;
 
-  // For an array of this dtype.
+  // The shared memory that a thread needs per round, for an array of this dtype.
   static constexpr size_t bytes_per_round(DType) { return sizeof(Held); }
 
   // Takes its memory from `shared`. All threads of a block have the same `rounds`.
@@ -86,7 +86,7 @@ class SharedTile {
   }
   __device__ __forceinline__ void set(int round, const Held& pack) { *slot(round) = pack; }
 
-  // The same slots, for values of another dtype: what a stage makes of them.
+  // The same slots, viewed in the dtype that a stage writes back into them.
   __device__ __forceinline__ SharedTile holding(DType) const { return *this; }
 
   // With `Together`, whole warps go through every round whatever the alignment.
@@ -101,7 +101,7 @@ class SharedTile {
   template <class Visit>
   __device__ __forceinline__ void each_with(const Line<A>& line, Visit visit) const {
     constexpr int in_flight = A::width == 1 && !A::fused ? 8 : A::unaligned ? 2 : 4;
-    // Unaligned loads take twice the registers, so the L2 cache has to keep the rest in flight.
+    // Unaligned loads take twice the registers, so the later rounds are prefetched into L2 instead.
     if constexpr (A::unaligned) {
 #pragma unroll 1
       for (int round = in_flight; round < share.packs; ++round) prefetch_to_l2(line.address(round));
@@ -132,7 +132,7 @@ class SharedTile {
 template <int N, int S, class Tile, class Real, class TermsOf>
 __device__ __forceinline__ void sum_tile(Tile& tile, Real (&totals)[S][N], TermsOf terms_of) {
   using A = typename Tile::Access;
-  // A pack is summed apart, which keeps the chains of additions short.
+  // Each pack is summed separately first, which keeps the chains of additions short.
   constexpr bool by_pack = S < A::width;
   tile.each([&](int round, int count) {
     const auto add = terms_of(round);

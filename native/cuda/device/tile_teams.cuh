@@ -12,7 +12,7 @@ namespace pynorm::cuda {
 // Beyond this, rounding in a thread's sums could near the accuracy bound.
 constexpr int most_rounds = 32;
 
-// The rounds of an array of `dtype` that take as many bytes as so many 16-byte packs.
+// How many rounds of an array of `dtype` take as many bytes as `packs` 16-byte packs.
 template <class A>
 int rounds_for(int packs, DType dtype) {
   return std::clamp<int>(packs * pack_bytes / SharedTile<A>::bytes_per_round(dtype), 1,
@@ -36,13 +36,13 @@ struct TileNeeds {
   size_t bytes_per_round;  // of one thread, for all the arrays that it keeps
   int side_by_side = 1;
   int largest = largest_block;
-  bool must_split = false;  // something other than this launch has a part in the statistics
-  bool may_grow = true;     // into blocks larger than usual, rather than split
+  bool must_split = false;  // for a call that cannot run in one launch; see may_run_whole()
+  bool may_grow = true;     // larger blocks or tiles are preferred to a split
   bool may_cluster = true;
 };
 
-// A span of several warps gets a block to itself. So a vote in a warp is enough to tell whether all
-// who share a barrier must take their sums again.
+// A span of several warps gets a block to itself. All threads that share a barrier then have the
+// same sums, so a vote within each warp tells whether they must sum again with rescaling.
 inline Teams teams_that_vote_by_warp(int64_t count, const TeamShape& shape, int block) {
   return {count, shape, shape.span() > warp_size ? 0 : block};
 }
@@ -52,9 +52,9 @@ struct TileTeams {
   int rounds;  // at most
 };
 
-// lanes_for(rounds) is the size of a team whose threads take that many packs. A team gets one block
-// if that will do, else as many of the usual size as a cluster has, then larger blocks, then larger
-// tiles.
+// lanes_for(rounds) is the size of a team whose threads take that many packs. In order of
+// preference, a team gets one block, a cluster of blocks of the usual size, a cluster of larger
+// blocks, or larger tiles. If none of those fits, it is split.
 PYNORM_PLANNING inline TileTeams plan_tile_teams(Grid (*grid_of)(const Teams&, size_t),
                                                  int64_t count, const TileNeeds& needs,
                                                  const Device& device,

@@ -1,4 +1,4 @@
-// Packs that start anywhere, moved by aligned 16-byte instructions all the same.
+// Loads and stores packs at any address, using aligned 16-byte instructions.
 #pragma once
 
 #include "integers.cuh"

@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(largest_column_block, 2)
     normalize[i] = normalizer_for<Real>(statistics[i]);
     clamped |= gradient.corrector.is_clamped(statistics[i].rstd) << i;
   }
-  // Or each rstd keeps two registers until it is needed, which a fused kernel cannot spare.
+  // Otherwise each rstd would hold two registers until it is needed, which a fused kernel cannot
+  // spare.
   if (A::fused) forget_derived(clamped);
   const auto weight_of = [&](int round) {
     return place.values_of(problem, problem.weight, round, 0)[0] + gradient.weight_offset;

@@ -1,4 +1,4 @@
-// How layer, RMS and L2 norm lay their threads over an array, the same way in both directions.
+// How layer, RMS and L2 norm map their threads to an array, the same way in both directions.
 //
 // Rows: a team per row, with adjacent lanes on adjacent packs. Columns: a team per pack of adjacent
 // statistics, with several teams side by side. Either way a warp reads adjacent memory.
@@ -12,7 +12,8 @@
 
 namespace pynorm::cuda {
 
-// The stages of the kernels. Forward, the plain ones have a bias or else a weight offset.
+// The stages that the kernels have. Forward, a plain kernel has either a bias or a weight offset,
+// not both.
 constexpr Stages plain_feature_stages =
     Stages::add | Stages::clamp | kAffine | Stages::broadcast | Stages::from_output;
 constexpr Stages fused_feature_stages = plain_feature_stages | kGates | kActivations |
@@ -60,7 +61,8 @@ class FeaturePlace {
     if constexpr (Columns) {
       inner_ *= A::width;
       const int64_t left = shape.inner - inner_;
-      if (A::fused && left <= 0) share.packs = owned.count = 0;  // a team that pads its outer
+      // A padding team past the last column.
+      if (A::fused && left <= 0) share.packs = owned.count = 0;
       share.usual = share.last = A::unaligned && left < A::width ? left : A::width;
       owned = {outer_ * shape.inner + inner_, owned.count * share.usual, share.packs};
     }
@@ -86,12 +88,13 @@ class FeaturePlace {
                 reach(shape_.reduced, reduced_stride)};
   }
 
-  // For rows: this outer's set of a parameter, or of its gradient.
+  // For rows: this outer index's set of a parameter, or of its gradient.
   __device__ __forceinline__ Line<A> line(Vector parameter, int64_t stride) const {
     return {parameter, outer_ * stride + position, step, 0};
   }
 
-  // A thread must then have one statistic, so columns are taken one by one.
+  // Whether each statistic has its own parameters. A thread must then have a single statistic, so
+  // columns are taken one by one.
   __device__ __forceinline__ static bool has_own_parameters(const FeatureProblem& problem) {
     return A::fused && statistics == 1 && problem.has(Stages::parameters_per_statistic);
   }
@@ -160,7 +163,8 @@ void with_feature_access(const FeatureProblem& problem, FeatureOperands operands
               function);
 }
 
-// The same for a fused kernel, whose packs must divide a `run` of values.
+// Like with_feature_access(), for a fused kernel. It uses packs only if they divide `run` values
+// evenly.
 template <class Problem, class Function>
 void with_fused_feature_access(const Problem& problem, FeatureOperands operands, int64_t run,
                                Function function) {
@@ -168,7 +172,8 @@ void with_fused_feature_access(const Problem& problem, FeatureOperands operands,
   const bool has_float64 = std::any_of(operands.begin(), operands.end(), [](const auto& operand) {
     return operand.data && operand.dtype == DType::float64;
   });
-  // The way back keeps the arithmetic of the way forward, or ReLU could change its mind.
+  // The backward pass must compute in the same precision as the forward pass, or ReLU's argument
+  // could change its sign.
   const bool follows_y =
       std::is_same_v<Problem, FeatureBackward> && problem.has(kKinkedActivations);
   const bool widens = follows_y ? problem.pipeline.y_dtype == DType::float64 : has_float64;
@@ -177,14 +182,15 @@ void with_fused_feature_access(const Problem& problem, FeatureOperands operands,
   with_fused_access(widens ? DType::float64 : problem.x.dtype, in_packs, function);
 }
 
-// A thread of the column kernels has a statistic for each value of a pack, and so many registers.
+// A thread of the column kernels has a statistic for each value of a pack, and therefore needs many
+// registers.
 constexpr int largest_column_block = 256;
 
 template <class A>
 using ColumnTeam = Team<typename A::Real, 2 * A::width>;
 
-// For a kernel whose tiles take `bytes_per_round`, and have about so many `rounds`. With
-// `outers_apart`, the teams that are side by side belong to one outer.
+// Plans a column kernel whose tiles take `bytes_per_round` and have about `rounds` rounds. With
+// `outers_apart`, teams that are side by side all have the same outer index.
 template <class A>
 FeaturePlan plan_columns(const FeatureShape& shape, size_t bytes_per_round, int rounds,
                          const Device& device, bool outers_apart = false) {
@@ -216,7 +222,7 @@ void run_forward_steps(FeatureForward problem, const FeaturePlan& plan, const Qu
     statistics.step = Step::reduce;
     launch(problem, statistics);
     merge_moments(statistics, partials, shape.reduced, queue);
-    if (problem.residual.data) {  // the sum is made, perhaps in the place of x
+    if (problem.residual.data) {  // the total is written already, perhaps over x
       problem.x = problem.total;
       problem.residual = {};
     }
@@ -238,7 +244,7 @@ PYNORM_INLINE bool sums_statistics(const FeatureBackward& problem) {
 // What the host prepares for a backward call, with the arrays that pass between its launches.
 template <class Real>
 struct GradientPlan {
-  // The parameters' gradients have so many `partial_rows`.
+  // `partial_rows` is the number of rows of partial sums for dweight and dbias.
   GradientPlan(const FeatureBackward& problem, const FeaturePlan& plan, int64_t partial_rows,
                Workspace& workspace)
       : corrector(problem.scaling),
@@ -256,7 +262,7 @@ struct GradientPlan {
   }
 
   Corrector<Real> corrector;
-  Real weight_offset;             // an absent weight is read as zeros
+  Real weight_offset;             // 1 if there is no weight, which is then read as zeros
   PartialSums<Real> parameters;   // for dbias and dweight
   PartialSums<Real> parts;        // of split teams: written by Step::reduce
   Correction<Real>* corrections;  // of split teams: read by Step::apply

@@ -125,7 +125,7 @@ bool is_usable_as(Vector parameter) {
   return !parameter.data || (parameter.dtype == dtype_of<P> && !misalignment(parameter.data));
 }
 
-// Copies a parameter of another dtype or alignment, which is rare, and small.
+// Copies a parameter of another dtype or alignment. That is rare, and the copy is small.
 template <class P>
 const P* usable_parameter(Vector parameter, int64_t length, const Queue& queue,
                           Workspace& workspace) {
@@ -135,8 +135,8 @@ const P* usable_parameter(Vector parameter, int64_t length, const Queue& queue,
   return converted;
 }
 
-// With small tiles every instruction counts, so they get one kernel for each kind of norm: a mean
-// and a bias, or else a weight offset.
+// With small tiles every instruction counts, so there are two kernels: one with a mean and a bias,
+// and one with a weight offset.
 template <class Tile, class P, bool Columns>
 auto kernel_for([[maybe_unused]] const FeatureForward& problem) {
   if constexpr (Columns) {
@@ -182,7 +182,7 @@ void launch_rows(const FeatureForward& problem, const Queue& queue, Workspace& w
       while (lanes(rounds) > largest_block) rounds *= 2;
       const FeaturePlan plan(
           shape, A::width, teams_that_vote_by_warp(rows, {lanes(rounds)}, launch_table.row_block));
-      if constexpr (A::aligned) {  // widths of three times a power of two leave no slot empty
+      if constexpr (A::aligned) {  // three packs fit widths of 3 * 2^n exactly
         if (plan.rounds.count == 3) {
           return launch<RegisterTile<A, 3>, P, false>(problem, plan, queue, workspace);
         }
@@ -213,7 +213,8 @@ void launch_either(const FeatureForward& problem, const Queue& queue, Workspace&
 
 void run(const FeatureForward& problem, const Queue& queue, Workspace& workspace) {
   const FeatureOperands operands{problem.residual, problem.total, problem.y};
-  // A lone sample takes the kernel of a whole batch, whose rows then have the same bits.
+  // Rows whose parameters broadcast use the fused kernel even for a single sample, so that a row
+  // has the same bits in any batch.
   const Stages plain = without(plain_feature_stages,
                                (problem.scaling.centred ? Stages::weight_offset : Stages::bias) |
                                    only_if(problem.shape.rows, Stages::broadcast));

@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(Columns ? largest_column_block : threads_with(
   char* shared = team.other_shared_memory();
   const bool adds = problem.residual.data, gates_first = problem.has(Stages::gate_x);
   const bool gates = gates_first || (problem.gate.data && statistics.step != Step::reduce);
-  // The tiles of x and of the gate have room for float32, and so for what a stage makes of them.
+  // The tiles of x and of the gate have room for float32, so that stages can write their results
+  // back in place.
   const int rounds = plan.rounds.count;
   SharedTile<A> x(place.share, rounds, shared, DType::float32),
       gate(place.share, problem.gate.data ? rounds : 0, shared, DType::float32),

@@ -7,8 +7,9 @@
 
 namespace pynorm::cuda {
 
-// Which rows a team takes. Its running sums must stop at the border of a set of parameters, so
-// either blocks share out a set, or teams take whole sets and write their gradients themselves.
+// Which rows a team takes. Its running sums must not cross from one set of parameters to the next.
+// So either several blocks share each set, or teams take whole sets and write their gradients
+// themselves.
 struct RowWalk {
   RowWalk(const FeatureBackward& problem, const Teams& teams, int64_t resident_blocks) {
     sets = problem.has(Stages::parameter_sets) ? problem.shape.outer : 1;
@@ -23,7 +24,8 @@ struct RowWalk {
       batches = ceil_div(ceil_div(teams.count, turns), teams.per_block);
       return;
     }
-    const int64_t alone = ceil_div(set_rows, teams.per_block);  // the turns of a lone block
+    // The turns that one block would need for a set.
+    const int64_t alone = ceil_div(set_rows, teams.per_block);
     const int64_t wanted = count_partial_rows(teams, resident_blocks, problem.x.dtype) / sets;
     turns = std::min(ceil_div(alone, std::max<int64_t>(wanted, 1)), most_rows);
     set_batches = Divisor(ceil_div(alone, turns));
@@ -46,7 +48,7 @@ struct RowWalk {
   bool takes_sets;
   int turns;
   int64_t batches;
-  Divisor set_batches;  // each leaves a partial row
+  Divisor set_batches;  // blocks per set; each leaves a partial row
 };
 
 template <class Real, int Packs, int Width>
@@ -55,7 +57,7 @@ __device__ __forceinline__ void clear(Real (&part)[Packs][Width]) {
   for (int i = 0; i < Packs * Width; ++i) part[i / Width][i % Width] = 0;
 }
 
-// Writes a set's gradient, and starts the next one's.
+// Writes a parameter set's gradient, and clears the sums for the next set.
 template <class A>
 __device__ __forceinline__ void finish_set(const ParameterGradient& gradient, int64_t length,
                                            const FeaturePlace<A, false>& place, RowPart<A>& sums) {
@@ -79,7 +81,7 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
   using Place = FeaturePlace<A, false>;
   Team<Real, 2> team(plan.teams, step);
   const RowWalk::Rows rows = walk.rows_of(team, plan.teams);
-  // Teams with no row left keep the others of their block company.
+  // Teams with no row left still run, since they must reach their block's barriers.
   const auto place_of = [&](int64_t row) {
     return Place(problem.shape, plan, row < rows.end ? row : plan.teams.count, team.lane());
   };
@@ -92,7 +94,7 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
   RowPart<A> weight, dweight = {}, dbias = {};
   Statistic next_statistic{0, 1};
   int64_t row = rows.first - walk.step;
-  // The turn before the first only asks for a row.
+  // Turn -1 only starts loading the first row.
 #pragma unroll 1
   for (int turn = -1; turn < walk.turns; ++turn, row += walk.step) {
     const Normalizer<Real> normalize[] = {normalizer_for<Real>(next_statistic)};
@@ -112,7 +114,7 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
     bool loads_weight = turn == 0 || is_own || (walk.takes_sets && place.inner() == 0);
     if (problem.has(kActivations)) {
       tiles.undo_activation(place, normalize, gradient, activator);
-      clear(weight), loads_weight = true;  // which has lent the activation its registers
+      clear(weight), loads_weight = true;  // the activation has used its registers
     }
     Real sums[2] = {};
 #pragma unroll

@@ -1,4 +1,4 @@
-// A thread's tiles in the backward pass of a feature norm, and the way back through its stages.
+// A thread's tiles in the backward pass of a feature norm, and the adjoints of its stages.
 #pragma once
 
 #include "feature.cuh"
@@ -22,7 +22,8 @@ class GatedValue {
 
   __device__ __forceinline__ void gradients(Real dy, Real weight, Correction<Real> correct,
                                             Real& dx, Real& dgate) const {
-    // What is normalized has rstd times this gradient. That goes with x, or dgate could underflow.
+    // The gradient of the normalized input is rstd times `inner`. For dgate the rstd is applied to
+    // x instead, or the product could underflow.
     const Real inner = correct(affine_adjoint(dz(dy), weight), normalized());
     const Real scaled = normalize_(x_, 1);
     const auto both = stages_.gate_adjoint(gate_, scaled, affine(scaled, weight), dy, inner);
@@ -66,7 +67,7 @@ class GradientTiles {
     }
   }
 
-  // Takes the tile of dy back through the activation, once for all that follows.
+  // Multiplies the tile of dy by the activation's slope, in place, so that later passes need not.
   template <class Place, int S>
   __device__ __forceinline__ void undo_activation(const Place& place,
                                                   const Normalizer<Real> (&normalize)[S],
@@ -89,7 +90,8 @@ class GradientTiles {
     }
   }
 
-  // Calls visit(slot, dy, x̂) for a pack, with dy taken back to the norm.
+  // Calls visit(slot, dy, x̂) for a pack, where dy is the gradient after the adjoint of any gate or
+  // activation.
   template <int S, class Visit>
   __device__ __forceinline__ void each_term(int round, const Normalizer<Real> (&normalize)[S],
                                             Visit visit) const {
@@ -166,7 +168,7 @@ class GradientTiles {
     }
   }
 
-  SharedTile<A> dy_, gate_, dtotal_;  // a plain kernel keeps only the first
+  SharedTile<A> dy_, gate_, dtotal_;  // a plain kernel keeps only dy_
   const FeatureBackward& problem_;
 };
 

@@ -1,7 +1,8 @@
 // The last stage of a quantized norm: from a tile of y to scales, and to 8-bit values.
 //
 // A scale grows with its peak, and floats that are not negative are ordered as their bits are, with
-// NaN above all. So a block's scale is an integer maximum, which no order of threads can change.
+// NaN above all. So the scale of a quantization block is an integer maximum, which no order of
+// threads can change.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -41,7 +42,7 @@ class Quantizer {
   static constexpr int width = A::width;
 
  public:
-  // A team has no more blocks than packs, so each pack brings room for a scale.
+  // A row has no more quantization blocks than packs, so room for one scale per pack is enough.
   static constexpr size_t bytes_per_round = sizeof(unsigned);
 
   __device__ __forceinline__ Quantizer(const FeatureForward& problem, const QuantizePlan& plan,
@@ -82,8 +83,8 @@ class Quantizer {
     return plan_.block.divide(place_.position + round * place_.step);
   }
 
-  // A team has so many `lanes` in this warp. Those that share a block pass their peaks to the
-  // first.
+  // `lanes` is the number of the team's threads in this warp. Those that share a quantization block
+  // pass their peaks to the first of them.
   __device__ __forceinline__ void find_scales(const SharedTile<A>& y, int lanes, int lane,
                                               unsigned* scales) const {
     y.template each<true>([&](int round, int count) {

@@ -1,13 +1,14 @@
-// What the plain and the fused kernel for rows share, backward: their teams, and the running sums
-// for dweight and dbias that those keep in registers.
+// What the plain and the fused backward kernels for rows share: their teams, and the running sums
+// for dweight and dbias, which stay in registers.
 #pragma once
 
 #include "feature.cuh"
 
 namespace pynorm::cuda {
 
-// A thread's part of a row, of which 128 registers hold five copies and some to spare. The
-// stages of a fused kernel are too long to repeat for many single values.
+// A thread's part of a row. It is sized so that five such arrays fit in 128 registers, with some to
+// spare. A fused kernel that works value by value takes only two, since its stages are too long to
+// unroll further.
 template <class A>
 constexpr int packs_per_thread =
     A::fused && A::width == 1 ? 2 : 64 / sizeof(typename A::Real) / A::width;
@@ -93,7 +94,8 @@ Teams plan_row_teams(const FeatureShape& shape, size_t shared_bytes_per_thread,
   while (largest * (shared_bytes_per_thread + 8) > size_t(device.shared_bytes)) {
     largest -= 4 * warp_size;
   }
-  // With no row in flight, several small blocks have to fill each other's waits.
+  // Without a row in flight, several small blocks per multiprocessor hide each other's load
+  // latency.
   const int block = std::min<int>(has_row_in_flight<A> ? launch_table.row_gradient_block
                                                        : launch_table.unaligned_gradient_block,
                                   largest);
@@ -108,7 +110,8 @@ Teams plan_row_teams(const FeatureShape& shape, size_t shared_bytes_per_thread,
     team.parts = ceil_div(team.lanes, part);
     if (!team.split) team.parts = std::min<int64_t>(team.parts, cluster);
   }
-  // Large blocks leave few partial rows, but few rows are better spread over the device.
+  // Large blocks leave fewer partial rows, but a call with few rows is better spread over the
+  // device in small blocks.
   const int64_t rows = shape.outer * shape.inner;
   const int64_t spread = round_up(ceil_div(rows, device.multiprocessors) * team.span(), warp_size);
   return {rows, team, static_cast<int>(std::min<int64_t>(spread, block))};
@@ -117,7 +120,8 @@ Teams plan_row_teams(const FeatureShape& shape, size_t shared_bytes_per_thread,
 // Beyond this many rows for a team, rounding in its running sums could near the accuracy bound.
 inline int64_t most_summed_rows(DType dtype) { return size_of_float(dtype) == 2 ? 1024 : 64; }
 
-// As few as keep the device full, in whole waves of blocks with equal shares.
+// The fewest partial rows that keep the device full, with whole waves of blocks that have equal
+// shares.
 inline int64_t count_partial_rows(const Teams& teams, int64_t resident_blocks, DType dtype) {
   const int64_t wave = std::max<int64_t>(resident_blocks / teams.parts.value(), 1);
   const int64_t rows = round_up(ceil_div(teams.batches, most_summed_rows(dtype)), wave);

@@ -6,8 +6,8 @@
 
 namespace pynorm::cuda {
 
-// The way from a team's row to its next, with no multiplication. Where rows are unevenly spaced,
-// some steps carry from the inner axis to the outer.
+// The byte offsets from a team's row to its next, which save a multiplication. Where rows are
+// unevenly spaced, some steps carry from the inner axis to the outer.
 struct RowStep {
   struct Bytes {
     int64_t usual, with_carry;
@@ -58,8 +58,9 @@ struct Row {
   Line<A> x, dy, dtotal, dx;
 };
 
-// Brings x and dy of the next row near while this one is worked on. Aligned packs are copied to
-// slots of shared memory that no other thread reads, so there is no barrier. Others go to L2.
+// Prefetches x and dy of the next row while this one is worked on. Aligned packs are copied to
+// slots of shared memory that no other thread reads, so there is no barrier. Unaligned packs are
+// prefetched into L2.
 template <class A>
 class RowsInFlight {
   using Held = typename A::Held;
@@ -87,7 +88,7 @@ class RowsInFlight {
     if constexpr (A::aligned) wait_for_copies<1>();
   }
 
-  // The row that was requested before the last.
+  // Reads the row of the request before the latest one.
   __device__ __forceinline__ void take(const Row<A>& row, const Share& share, Held (&x)[packs],
                                        Held (&dy)[packs]) const {
     if constexpr (A::aligned) {
@@ -154,7 +155,7 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
   RowPart<A> weight, dweight = {}, dbias = {};
   load_weight(problem, place, gradient.weight_offset, weight);
 
-  // Teams with no row left keep the others of their block company.
+  // Teams with no row left still run, since they must reach their block's barriers.
   for (int64_t first = int64_t{team.batch} * plan.teams.per_block; first < rows;
        first += row_step.rows) {
     const Normalizer<Real> statistic = normalizer_for<Real>(next_statistic);
@@ -200,7 +201,8 @@ __global__ void __launch_bounds__(largest_row_block<A>, 1)
       for (int i = 0; i < width; ++i) {
         values[i] = statistic.times_rstd(correct(g[k][i], normalized[k][i]));
       }
-      // A loop, since the compiler would turn two ifs into instructions that issue and do nothing.
+      // A loop, since the compiler would turn two ifs into predicated instructions, which cost
+      // issue slots even when both are false.
 #pragma unroll 1
       for (int addend = !problem.dtotal.data; addend < 1 + problem.accumulate_dx; ++addend) {
         (addend ? Line<A>(current.dx) : Line<A>(current.dtotal)).add_to(share, k, values);

@@ -21,7 +21,7 @@ struct Cells {
   int64_t count;
 };
 
-// One pack of a row. Only the slots that count are ever used.
+// One pack of a row. Slots that are masked out, or past the row's end, are never used.
 template <class Real>
 struct Line {
   __device__ __forceinline__ bool counts(int i) const { return flags >> 8 * i & 0xff; }
@@ -44,7 +44,7 @@ struct Line {
     return problem.weight ? v * (problem.weight[index(Slot::weight, i)] + problem.weight_offset)
                           : v;
   }
-  // What the activation takes.
+  // The activation's input.
   __device__ __forceinline__ double argument(double standard, double skip, int i) const {
     const double z = weighted(standard, i);
     return add(problem.bias ? z + problem.bias[index(Slot::bias, i)] : z, skip);
@@ -75,7 +75,8 @@ struct Line {
 // What differs between the directions. Real is what an activation is computed in.
 template <class Real>
 struct Forward : GeneralForward {
-  // Sums around its first value, which loses little in the few that a thread takes.
+  // A thread sums around its first value, which loses little accuracy over the few values that it
+  // takes.
   struct Sums {
     __device__ __forceinline__ Moments result(bool centred) const {
       if (!centred || count == 0) return {count, 0, second};
@@ -197,7 +198,8 @@ struct Backward : GeneralBackward {
   double *mean_g, *mean_gx;  // per statistic, if corrects()
 };
 
-// One block. Bad offsets become those of one segment with everything, and then empty ones.
+// Runs as one block. Bad offsets are replaced by one segment that has all the rows, followed by
+// empty segments.
 __global__ void __launch_bounds__(block_threads)
     check_segments_kernel(const Segments given, int64_t count, int64_t total,
                           const CheckedSegments checked) {
@@ -303,7 +305,7 @@ static CheckedSegments checked_segments(const GeneralProblem& problem, const Que
   return checked;
 }
 
-// Of a team that merges this many.
+// The log2 of the threads in a team that merges this many entries.
 static int shift_for(int64_t entries) {
   return std::min(ceil_log2(ceil_div(entries, 4)), ceil_log2(block_threads));
 }
@@ -312,7 +314,8 @@ struct Steps {
   bool reduces, concludes, applies;
 };
 
-// `narrow` serves the kernels in which the activation plays no part.
+// The two jobs differ only in the activation's precision. `narrow` also serves the kernels that
+// have no activation.
 template <template <class> class Job>
 void run_steps(const Job<float>& narrow, const Job<double>& wide, Steps steps, const Queue& queue,
                Workspace& workspace) {

@@ -15,7 +15,7 @@ constexpr int pack_values = 4;  // neighbours in a row, whatever their dtype
 
 using Values = Pack<double, pack_values>;
 
-// Dimensions, with their divisions prepared.
+// Dimensions, with their Divisors precomputed.
 class Indexer {
  public:
   Indexer() = default;
@@ -43,10 +43,10 @@ class Indexer {
 // Offsets that a kernel has checked. Bad ones are replaced, so that no array is overrun.
 struct CheckedSegments {
   int64_t* offsets = nullptr;
-  double* poison = nullptr;  // a factor of every result: 1, or NaN if they were bad
+  double* poison = nullptr;  // multiplies every result: 1, or NaN for bad offsets
 };
 
-// The threads of a block that work on one thing.
+// The threads of a block that share a part, a cell or a statistic. There are 2^shift of them.
 struct Team {
   __device__ __forceinline__ explicit Team(int shift)
       : shift(shift), index(thread_in_grid() >> shift), member(threadIdx.x & ((1 << shift) - 1)) {}
@@ -77,8 +77,8 @@ struct Team {
   int member;
 };
 
-// A team takes a part: a slab of one set's rows, and a strip of their columns. Across, each thread
-// has one pack of the strip.
+// A team takes a part: a slab of one set's rows, and a strip of their columns. If `across`, each
+// thread has one pack of the strip.
 class Plan {
  public:
   Plan(const GeneralProblem& problem, CheckedSegments segments)
@@ -92,7 +92,7 @@ class Plan {
         row_count_(problem.walk->rows.count()) {
     constexpr int most_packs = 16, least_packs = 4;  // per thread
     const int64_t packs = ceil_div(width, pack_values);
-    // Segments may be far longer than their mean.
+    // A segment may be far longer than the mean length, so plan for at least 16 rows.
     const int64_t rows =
         segments.offsets ? std::max<int64_t>(row_count_ / set_count_, 16) : row_count_;
     const int64_t down = next_power_of_two(ceil_div(rows, least_packs));
@@ -111,7 +111,8 @@ class Plan {
   }
 
   Grid grid() const { return Team::grid(slabs_ * strips_.value(), shift); }
-  // A reduction leaves one for each part or, across, for each column of each slab.
+  // A reduction leaves a partial result for each part or, if `across`, for each column of each
+  // slab.
   int64_t partial_count() const { return slabs_ * (across ? width : strips_.value()); }
 
   struct Part {
@@ -184,10 +185,11 @@ class Plan {
   CheckedSegments segments;
   bool across;
   int64_t width;
-  int lanes, shift;  // a team's threads along a row, and the log of all its threads
+  int lanes, shift;  // a team's threads along a row, and the log2 of all its threads
 
  private:
-  // A segment has a slab more than it fills, so this needs no scan of the lengths before it.
+  // Each segment is given up to one slab more than it needs, so its first slab follows from its
+  // offset with no prefix sum.
   __device__ __forceinline__ int64_t first_slab(int64_t set) const {
     return segments.offsets ? (segments.offsets[set] >> slab_shift_) + set
                             : set * slabs_per_set_.value();
@@ -245,7 +247,7 @@ __device__ __forceinline__ void store_values(Vector array, int64_t index, int co
   });
 }
 
-// A byte for each value, which is zero unless that counts.
+// Returns a byte for each value, which is zero if the value is masked out or past `count`.
 __device__ __forceinline__ uint32_t load_flags(const uint8_t* where, int64_t index, int64_t step,
                                                int count) {
   if (!where) return ~0u >> 8 * (pack_values - count);

@@ -41,8 +41,9 @@ static __device__ bool is_sound(const FramedExchange& exchange, int rank,
   return false;
 }
 
-// A block per rank. It decides once, so a spoilt message always has a NaN count, and one NaN count
-// is enough to spoil the whole merge and keep the running statistics.
+// Runs a block per rank. One thread decides whether the frame is sound, so a bad frame is NaN
+// throughout, including its count. One NaN count makes the whole merge NaN, and leaves the running
+// statistics unchanged.
 __global__ void unpack_frames_kernel(const FramedExchange exchange, const char* frames,
                                      size_t frame_bytes) {
   wait_for_previous_kernel();

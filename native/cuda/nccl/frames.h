@@ -18,8 +18,9 @@ struct Disagreement {
   FrameHeader mine, theirs;
 };
 
-// A handle to host memory that kernels see too. Kernels leave there a disagreement, and how far the
-// collectives have got. The host marks there that they were cut short and delivered garbage.
+// A handle to mapped host memory. Kernels record there any disagreement between ranks, and how far
+// the collectives have got. The host records there that the collectives were aborted, so that their
+// data is invalid.
 class Alarm {
  public:
   Alarm() = default;
@@ -30,7 +31,7 @@ class Alarm {
 
   // Collectives are numbered from 1. This queues a kernel that notes the end of one.
   void mark_finished(uint64_t number, const Context&) const;
-  // Makes no call of CUDA's.
+  // Makes no CUDA call.
   uint64_t last_finished() const;
 
   struct Report {

@@ -36,7 +36,8 @@ cudaStream_t usable_from_any_thread(void* stream) {
 template <class Handle>
 using Owned = std::unique_ptr<Handle, cudaError_t (*)(Handle*)>;
 
-// After a kernel's fault no mark is ever made, but every query gives the error.
+// Throws if a kernel has faulted. No collective is marked as finished after that, but every query
+// returns the error.
 void expect_sound_device(int device) {
   const DeviceGuard guard(device);
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // or it would spoil a capture
@@ -51,7 +52,7 @@ void expect_sound_device(int device) {
   cuda::check(status, "finish a collective");
 }
 
-// From another thread, since the wait has no timeout.
+// Waits for the device on another thread, since that wait has no timeout.
 std::future<void> when_idle(int device) {
   std::packaged_task<void()> wait([device] {
     cuda::check(cudaSetDevice(device), "select the communicator's device");
@@ -214,10 +215,12 @@ void Communicator::check_locked() const {
   if (!handle_) throw CommunicatorError(failure_);
 }
 
-// A call that is in progress has not reached its stream, and nothing else may be asked of NCCL.
+// Polls until a non-blocking NCCL call has completed. Until then it has not reached its stream, and
+// no other NCCL call is allowed.
 void Communicator::complete(Lock& lock, const char* action, Result result) {
   const auto since = Clock::now();
-  if (result == Result::success) result = state();  // joining may say so while it goes on
+  // A join may report success while still in progress.
+  if (result == Result::success) result = state();
   while (result == Result::in_progress && !is_overdue(since)) {
     pause(lock, since);
     check_locked();
@@ -257,7 +260,8 @@ void Communicator::wait_for_replays(Lock& lock) {
   inspect();
 }
 
-// A process should not exit in the middle of an abort. But one cannot return while a graph lives.
+// Waits for the watchdog's abort, since a process should not exit in the middle of one. The wait is
+// skipped after a capture, because an abort cannot return while the graph lives.
 void Communicator::wait_for_release(Lock& lock) {
   if (captured_) return;
   const auto [released, deadline] = std::pair(released_, ended_at_ + release_time);
@@ -298,7 +302,7 @@ std::string Communicator::timed_out(const char* action) const {
 void Communicator::abort_locked(const std::string& reason) {
   if (!handle_) return;
   failure_ = reason;
-  alarm_.mark_aborted();  // first, since the stream moves on as soon as NCCL lets go
+  alarm_.mark_aborted();  // first, since the stream resumes as soon as NCCL aborts
   to_abort_ = std::exchange(handle_, nullptr);
   ended_at_ = Clock::now();
   queued_.clear();

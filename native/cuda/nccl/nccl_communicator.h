@@ -38,7 +38,7 @@ class Communicator {
   // Waits for every collective queued so far, and checks. Once a graph has captured one, that means
   // waiting for the whole device, as a replay may be on any stream.
   void drain();
-  // Drains, and takes leave of the other ranks.
+  // Drains, and then finalizes the communicator together with the other ranks.
   void close();
   void abort(const std::string& reason);
 
@@ -85,7 +85,7 @@ class Communicator {
   bool captured_ = false;
   bool watched_ = true;  // while the watchdog may touch this object
   std::condition_variable changed_;
-  std::shared_future<void> released_;  // ready once NCCL has let go of everything
+  std::shared_future<void> released_;  // ready once NCCL has released all its resources
 };
 
 }  // namespace pynorm::cuda::nccl

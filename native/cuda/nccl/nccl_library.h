@@ -1,5 +1,5 @@
 // The part of NCCL's interface that pynorm uses, declared here so that NCCL is needed only at run
-// time. tests/cpp/nccl_declarations.cpp holds these declarations against nccl.h.
+// time. tests/cpp/nccl_declarations.cpp checks these declarations against nccl.h.
 #pragma once
 
 #include <climits>

@@ -34,7 +34,7 @@ struct CopyPlan {
   Axis axes[Array::max_dims];  // innermost first
 };
 
-// As Scalar, for the 8-bit dtypes.
+// Like Scalar, for the 8-bit dtypes.
 struct Byte {
   Byte() = default;
   __device__ __forceinline__ Byte(Vector from, int64_t index)

@@ -1,6 +1,6 @@
 // cudaSetDevice creates the device's context, which takes hundreds of megabytes. A thread that has
-// chosen no device is said to be on device 0, so going back by number would leave a context there
-// in every rank. The guard goes back to the thread's context instead, or to none.
+// chosen no device reports device 0, so restoring the device by number would create a context on
+// device 0 in every rank. The guard restores the thread's context instead, which may be none.
 #include <cuda.h>
 
 #include "device_guard.h"
@@ -9,7 +9,8 @@
 namespace pynorm::cuda {
 namespace {
 
-// Through the runtime, so that the library still loads where there is no driver.
+// Finds a driver function through the runtime, so that the library still loads where there is no
+// driver.
 template <class Function>
 Function* driver_function(const char* name) {
   void* address = nullptr;

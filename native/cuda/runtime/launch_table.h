@@ -44,7 +44,7 @@ struct LaunchTable {
   PYNORM_CHOICE(prefetch_parameters, 1, 0);              // where rows are few
   // Rows backward.
   PYNORM_CHOICE(row_gradient_block, 512, 256);
-  PYNORM_CHOICE(row_gradient_part, 256, 512);  // the block of a team that needs several
+  PYNORM_CHOICE(row_gradient_part, 256, 512);  // the block size when a team needs several blocks
   PYNORM_CHOICE(unaligned_gradient_block, 128, 384);
 
   // Tiles in shared memory: wide rows forward, channels first, and columns.
@@ -66,7 +66,7 @@ struct LaunchTable {
   PYNORM_CHOICE(dx_rows, 8, 4, 16);
   // A large batch of planes that are not whole packs is read as channels last below this size.
   PYNORM_CHOICE(smallest_unaligned_plane, 1024, 128, 32);
-  PYNORM_CHOICE(small_channel_kilobytes, 48, 0, 96);  // unless a channel is within this
+  PYNORM_CHOICE(small_channel_kilobytes, 48, 0, 96);  // unless a channel is at most this large
 
   PYNORM_CHOICE(merge_entries, 4, 2, 8);  // partial results per thread
 };

@@ -7,9 +7,10 @@ namespace pynorm::cuda {
 constexpr int merge_block = 256;
 using MergeTeam = Team<double, 2, Extent::block>;
 
-// A team per group of an array of partial results. A merge is all latency, so a thread works out
-// few addresses and has several loads in flight. It walks along the longer of the outer and the
-// inner axis, at some places among the group's channels and the other axis.
+// A team per group of an array of partial results. A merge is bound by latency, so a thread
+// computes few addresses and has several loads in flight. It walks along the longer of the outer
+// and inner axes. Each walk has a `place`: one of the group's channels, and an index along the
+// shorter axis.
 class MergePlan {
  public:
   MergePlan() = default;
@@ -27,7 +28,8 @@ class MergePlan {
     constexpr int entries_per_sector = 8;
     const int64_t count = shape.samples * shape.groups;
     int64_t walkers = next_power_of_two(ceil_div(length_, launch_table.merge_entries));
-    // Neighbouring teams share sectors, unless that leaves few blocks or very long walks.
+    // Neighbouring teams share 32-byte memory sectors, unless that would leave few blocks or very
+    // long walks.
     const bool are_neighbours = shape.group_size() * shape.inner == 1;
     int side_by_side = are_neighbours && count >= 8 * entries_per_sector ? entries_per_sector : 1;
     while (side_by_side > 1 && walkers * side_by_side > 2 * merge_block) side_by_side /= 2;
@@ -138,8 +140,8 @@ __global__ void __launch_bounds__(merge_block)
   const auto running =
       plan.writes(team) ? output.running(team.index()) : StatisticsOutput::Running{};
 
-  // Chan's update for many parts at once, around the first part's mean. That loses few enough of
-  // float64's digits for any data but float64, which goes round again on the mean just found.
+  // Chan's update for many parts at once, around the first part's mean. That is accurate enough
+  // unless the data is float64, which gets a second pass around the mean just found.
   Moments moments{
       0, group.places && output.scaling.centred ? statistics.partials[group.first].mean : 0, 0};
 #pragma unroll 1
@@ -290,7 +292,7 @@ void merge_sums(const std::vector<SumsToMerge<Real>>& merges, const Queue& queue
                ranks.exchange->size(), merges[0].output);
 }
 
-// As a merge whose groups are single channels.
+// Runs a MiddleSum as a merge whose groups are single channels.
 void sum(const MiddleSum& values, const Queue& queue) {
   merge_sums<double>({{{const_cast<double*>(values.from)},
                        {values.outer, values.count, values.inner, 1, values.inner},

@@ -45,9 +45,9 @@ struct PartialSums {
 // What each group's sums become. Any array may be absent.
 template <class Real>
 struct SumsOutput {
-  // Not together with a weight per channel.
+  // These cannot be combined with a weight per channel.
   ParameterGradient dweight{}, dbias{};
-  // From the sums with every channel multiplied by its weight.
+  // Computed from the sums after each channel has been multiplied by its weight.
   Correction<Real>* corrections = nullptr;
   Scaling scaling{};
   const double* rstd = nullptr;
@@ -92,8 +92,8 @@ template <class Real>
 void merge_moments(const StatisticsPlan<Real>&, const ChannelShape& partials, int64_t count,
                    const Queue&, Ranks = {});
 
-// Up to three merges in one launch. The corrections of the first are those of all ranks, and
-// parameter gradients stay this rank's own.
+// Up to three merges in one launch. With `Ranks`, the first merge's corrections cover all ranks.
+// Parameter gradients are always this rank's share alone.
 template <class Real>
 void merge_sums(const std::vector<SumsToMerge<Real>>&, const Queue&, Ranks = {}, int64_t count = 0);
 

@@ -68,7 +68,7 @@ void allow_shared_bytes(const void* kernel, int bytes) {
         "raise a kernel's shared memory limit");
 }
 
-// Of blocks that take all the shared memory that one can, as ours may.
+// The largest cluster of blocks that each use the maximum shared memory, as ours may.
 int max_cluster(int device, int shared_bytes) {
   const auto kernel = reinterpret_cast<const void*>(probe_kernel);
   if (!runs_hopper_code() || !attribute(cudaDevAttrClusterLaunch, device)) return 1;

@@ -28,7 +28,7 @@ struct Grid {
 };
 
 // Launches kernels on the device and stream of a context, and never waits for them. Every kernel
-// must begin with wait_for_previous_kernel().
+// must call wait_for_previous_kernel() before it touches global memory.
 class Queue {
  public:
   explicit Queue(const Context& context);

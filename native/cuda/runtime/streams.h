@@ -5,8 +5,9 @@ namespace pynorm::cuda::streams {
 
 bool is_capturing(int device, void* stream);
 
-// What is queued on `then` from now on starts after all that `first` holds. Nothing is done if just
-// one of them is capturing: a graph cannot refer to work outside it, so its launch must be ordered.
+// Makes the work queued on `then` from now on wait for all the work queued on `first` so far. Does
+// nothing if only one of them is capturing: a graph cannot refer to work outside it, so whoever
+// launches the graph must order it.
 void order(int device, void* first, void* then);
 
 void wait_for(int device, void* stream);
