@@ -186,7 +186,8 @@ class Formula:
         """Repeats per-segment values for each row, so that they broadcast against x."""
         if self.offsets is None:
             return per_statistic
-        return np.repeat(per_statistic, np.diff(self.offsets.astype(np.int64)), 0)
+        lengths = np.diff(self.offsets).astype(np.int64)
+        return np.asarray(per_statistic).repeat(lengths, 0)
 
     def _kept(self, values: Array) -> Array:
         return values if self.where is None else np.where(self.where, values, 0)

@@ -101,7 +101,7 @@ def batch_norm(
     """Normalizes each channel over the batch. See `pynorm.batch_norm`.
 
     Returns y; or, in training with running statistics, y and the new running_mean and running_var.
-    Those are state: no gradient flows into or out of them.
+    Running statistics are state: no gradient flows into or out of them, in either mode.
 
     >>> pynorm.jax.batch_norm([[1.0], [3.0]], training=True, running_mean=[0.0])[1]
     Array([0.2], dtype=float32)
