@@ -28,6 +28,7 @@ from pynorm.torch._modules._channel_layers import (
 )
 from pynorm.torch._modules._feature_layers import GatedRMSNorm, LayerNorm, RMSNorm
 from pynorm.torch._modules._sync_batch_norm import SyncBatchNorm
+from pynorm.torch._moments import moments
 from pynorm.torch._recompute import recompute
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "convert",
     "explain",
     "functional",
+    "moments",
     "recompute",
     "register",
     "revert",

@@ -12,9 +12,10 @@ from pynorm.torch._ranks import link_to
 CHANNEL_KINDS = ("group", "instance", "batch")
 
 # A call's inputs besides x, weight and bias, by their names in the core's table: residual, skip,
-# gate, running_mean, running_var and fixed_scale, or backward dtotal, skip and gate. None is as
-# good as absent.
+# gate, running_mean, running_var, fixed_scale, given_mean and given_rstd, or backward dtotal, skip
+# and gate; and either way the SELECTORS. None is as good as absent.
 Operands: TypeAlias = dict[str, Tensor | None]
+SELECTORS = ("where", "segments")
 
 
 class Norm(NamedTuple):
@@ -40,6 +41,8 @@ class Norm(NamedTuple):
     gate_first: bool = False
     quantizes: bool = False
     block: int | None = None
+    general: bool = False  # it has selectors or given statistics, which only some routes know
+    frozen: bool = False  # it has the latter
 
     def bare(self, ndim: int) -> "Norm":
         """Without any stage. A feature norm's axes count from the last of x's `ndim`."""
@@ -55,4 +58,4 @@ class Norm(NamedTuple):
 
     def link(self, backward: bool) -> tuple[Link, int]:
         assert self.process_group is not None
-        return link_to(self.process_group, backward)
+        return link_to(self.process_group, backward, is_masked=self.general)

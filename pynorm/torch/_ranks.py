@@ -30,23 +30,27 @@ def _group(name: str) -> Any:
     return _private.process_group(name) or _groups[name]
 
 
-def link_to(name: str, backward: bool, key: str = "") -> tuple[Link, int]:
+def link_to(name: str, backward: bool, key: str = "", is_masked: bool = False) -> tuple[Link, int]:
     """What the core calls to meet the group's ranks, and how many they are."""
     comm = TorchCommunicator(_group(name))
-    return Link(comm, key, backward), comm.size
+    return Link(comm, key, backward, is_masked), comm.size
 
 
 @torch.library.custom_op("pynorm::gather", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def gather(message: Tensor, name: str, backward: bool, key: str = "") -> Tensor:
-    """Every rank's count and two values per channel, a row each, exchanged as the kernels do it."""
-    link, ranks = link_to(name, backward, key)
+def gather(
+    message: Tensor, name: str, backward: bool, key: str = "", is_masked: bool = False
+) -> Tensor:
+    """Every rank's counts and two values per channel, a row each, as the kernels exchange them."""
+    link, ranks = link_to(name, backward, key, is_masked)
     stays = message.is_cuda and has_cuda_kernels()
     sent = message.detach().to(message.device if stays else "cpu").contiguous()
     return _core.all_gather(link, ranks, sent).to(message.device)
 
 
 @gather.register_fake
-def _gathered_shape(message: Tensor, name: str, backward: bool, key: str = "") -> Tensor:
+def _gathered_shape(
+    message: Tensor, name: str, backward: bool, key: str = "", is_masked: bool = False
+) -> Tensor:
     return message.new_empty(dist.get_world_size(_group(name)), len(message))
 
 

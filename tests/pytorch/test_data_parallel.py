@@ -14,11 +14,13 @@ import pynorm.torch
 from .training_rank import (
     HIGHER,
     LONE_WAYS,
+    MASKED_WAYS,
     SHARES,
     WAYS,
     absent_gradient_step,
     higher_derivative,
     layer_step,
+    masked_step,
     single_layer,
     skip_step,
     small_resnet,
@@ -80,6 +82,12 @@ def check_skip(ranks):
         check_step(ranks, ("skip", way), skip_step(single_layer(), slice(None), way))
 
 
+def check_masks(ranks):
+    for way in MASKED_WAYS:
+        exact = masked_step(pynorm.torch.convert(single_layer()), None, way)
+        check_step(ranks, ("masked", way), exact)
+
+
 def check_higher_derivatives(ranks):
     """Against the formula, since some of these are wrong in PyTorch's batch norm."""
     weight, bias = single_layer().parameters()
@@ -125,12 +133,14 @@ def test_two_ranks_track_one_process(tmp_path, device):
     check_recomputation(ranks)
     check_shares(ranks)
     check_skip(ranks)
+    check_masks(ranks)
     check_higher_derivatives(ranks)
     check_ranks_on_different_routes(ranks)
     check_only_exchanges_stay_out_of_cuda_graphs(ranks[0])
     check_no_meeting(ranks)
     for rank in ranks if device == "cpu" else []:
         assert "one value per channel" in rank["one value"]
+        assert rank["one mask"].startswith("CommunicatorError")
         for error, state in rank["other layers"]:
             assert error.startswith("CommunicatorError")
             assert_close(state, nn.BatchNorm1d(len(state["weight"])).state_dict())

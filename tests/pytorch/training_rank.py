@@ -27,6 +27,7 @@ WAYS = ["kernels", "compiled", "subclass", "second derivative"]
 HIGHER = ["third derivative", "forward over reverse", "batched tangents"]
 # Ways that one rank takes while the other is on the kernels.
 LONE_WAYS = ["compiled", "subclass", "negated", "mode", "create_graph"]
+MASKED_WAYS = [*WAYS, "negated", "empty", "recomputed", "forward over reverse"]
 
 
 class Block(nn.Module):
@@ -144,6 +145,27 @@ def higher_derivative(layer, rows, way, device="cpu"):
     return found
 
 
+def masked_step(layer, rank, way, device="cpu"):
+    """As `layer_step`. Rank 0 has no value in one channel, and with "empty" in any."""
+    x = torch.arange(18.0, dtype=torch.float64).square().sin().view(6, 3)
+    where = torch.arange(18).view(6, 3) % 4 > 0
+    where[:2, 1], where[:5, 2] = False, False  # which leaves the last channel one value
+    where[:2] &= way != "empty"
+    rows = {0: slice(2), 1: slice(2, 6), None: slice(6)}[rank]
+    x, where = x.where(where, torch.nan)[rows].to(device).requires_grad_(), where[rows].to(device)
+    if way == "forward over reverse":
+        layer.running_mean = layer.running_var = layer.num_batches_tracked = None
+        slope = torch.func.grad(lambda x: layer(x, where=where).sin().sum())
+        return [e.detach() for e in torch.func.jvp(slope, (x,), (x.cos(),))], [], []
+    with pynorm.torch.recompute() if way == "recomputed" else contextlib.nullcontext():
+        y = forward(functools.partial(layer, where=where), x, way if rank == 0 else "kernels")
+        loss = (y * layer.weight).sin().sum()
+    if way == "second derivative":
+        loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+    dx, *shares = torch.autograd.grad(loss, [x, *layer.parameters()])
+    return [y.detach(), dx], shares, list(layer.buffers())
+
+
 def synchronized(model, device, **options):
     return pynorm.torch.convert(model.to(device), sync_batch_norm=True, **options)
 
@@ -209,6 +231,10 @@ def work(rank, device):
     for way in LONE_WAYS:
         layer, rows = synchronized(single_layer(), device), slice(1) if rank == 0 else slice(1, 4)
         results["lone", way] = layer_step(layer, 4, rows, way if rank == 0 else "kernels", device)
+    for way in MASKED_WAYS:
+        results["masked", way] = masked_step(
+            synchronized(single_layer(), device), rank, way, device
+        )
     results["graph operators"] = operators_in_graphs(synchronized(single_layer(), device), device)
     results["absent gradient"] = absent_gradient_step(
         synchronized(single_layer(), device), rank, device
@@ -224,6 +250,7 @@ def work(rank, device):
     if device == "cpu":  # a GPU reports these later
         layer = pynorm.torch.SyncBatchNorm(3)
         results["one value"] = error_of(lambda: layer(torch.ones(rank, 3)))
+        results["one mask"] = error_of(lambda: layer(torch.ones(2, 3), where=rank > 0 or None))
         results["other layers"] = []
         for way in "kernels", "subclass", "mode":
             layer, x = pynorm.torch.SyncBatchNorm(3 + rank), torch.ones(2, 3 + rank)

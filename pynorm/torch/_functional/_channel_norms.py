@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, preserve_format
 
-from pynorm._binding._results import Activation
+from pynorm._binding._results import Activation, Stats
+from pynorm.torch._functional._general import run_general
 from pynorm.torch._norm import Norm
 from pynorm.torch._routes._around import laid_out
 from pynorm.torch._routes._checks import as_dtype
@@ -26,12 +27,16 @@ def group_norm(
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Tensor | None = None,
+    where: Tensor | None = None,
+    segments: Tensor | None = None,
+    stats: Stats | None = None,
     dtype: Any = None,
 ) -> Tensor:
     """activation((input - mean) / sqrt(var + eps) * weight + bias + skip), per sample and group.
 
     As `torch.nn.functional.group_norm`, with the keywords of `pynorm.group_norm`, which are fused
-    into both passes. A weight or bias of shape (N, C, 1, 1) modulates each sample.
+    into both passes. A weight or bias of shape (N, C, 1, 1) modulates each sample. `where` leaves
+    values out, `segments` cuts a (total, C) input into samples, and `stats` are used as constants.
 
     >>> import torch
     >>> from pynorm.torch.functional import group_norm
@@ -39,15 +44,21 @@ def group_norm(
     tensor([[0., 1., 1., 0.]])
     """
     options = num_groups, eps, weight_offset, activation, negative_slope, dtype
-    return by_groups(input, weight, bias, skip, options)
+    if where is None and segments is None and stats is None:
+        return by_groups(input, weight, bias, skip, options)
+    return by_groups(input, weight, bias, skip, options, (where, segments, stats))
 
 
-def by_groups(input: Tensor, weight: Any, bias: Any, skip: Any, options: Any) -> Tensor:
+def by_groups(
+    input: Tensor, weight: Any, bias: Any, skip: Any, options: Any, controls: Any = None
+) -> Tensor:
     num_groups, eps, weight_offset, activation, slope, dtype = options
     route = forward_route(input, weight, bias, skip)
     layout = suggested_format(input) if route else preserve_format
     dtype = result_dtype("group_norm", input, dtype)
     norm = Norm("group", eps, (1,), layout, weight_offset, activation, slope, dtype, num_groups)
+    if controls is not None:
+        return run_general(norm, input, weight, bias, {"skip": skip}, controls)
     return run(route, norm, input, weight, bias, {} if skip is None else {"skip": skip})
 
 
@@ -64,12 +75,15 @@ def batch_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     skip: Tensor | None = None,
+    where: Tensor | None = None,
+    stats: Stats | None = None,
     dtype: Any = None,
 ) -> Tensor:
     """activation((input - mean) / sqrt(var + eps) * weight + bias + skip), per channel.
 
     As `torch.nn.functional.batch_norm`: training uses the batch's statistics and moves the running
-    ones towards them by `momentum`; otherwise the running ones are used.
+    ones towards them by `momentum`; otherwise the running ones are used, or `stats`. Only the
+    values `where` a mask is true count.
 
     >>> import torch
     >>> from pynorm.torch.functional import batch_norm
@@ -82,6 +96,8 @@ def batch_norm(
     options = 0.0, activation, negative_slope, None if dtype is None else as_dtype("dtype", dtype)
     norm = Norm("batch", eps, (1,), layout, *options, 1, training, momentum if training else 0.0)
     operands = {"skip": skip, "running_mean": running_mean, "running_var": running_var}
+    if where is not None or stats is not None:
+        return run_general(norm, input, weight, bias, operands, (where, None, stats))
     return run(route, norm, input, weight, bias, operands)
 
 
@@ -99,13 +115,16 @@ def instance_norm(
     negative_slope: float = 0.01,
     weight_offset: float = 0.0,
     skip: Tensor | None = None,
+    where: Tensor | None = None,
+    segments: Tensor | None = None,
+    stats: Stats | None = None,
     dtype: Any = None,
 ) -> Tensor:
     """activation((input - mean) / sqrt(var + eps) * weight + bias + skip), per sample and channel.
 
     As `torch.nn.functional.instance_norm`: the running statistics move towards the samples'
     average, and are used in place of the input's if `use_input_stats` is False. Unlike PyTorch's,
-    it keeps channels last.
+    it keeps channels last. `where`, `segments` and `stats` are as in `group_norm`.
 
     >>> import torch
     >>> from pynorm.torch.functional import instance_norm
@@ -118,6 +137,10 @@ def instance_norm(
     route = route if 0 <= momentum <= 1 else None
     layout = batch_norm_format(input) if route else torch.contiguous_format
     norm = Norm("instance", eps, (1,), layout, weight_offset, activation, slope, dtype)
+    if where is not None or segments is not None or stats is not None:
+        norm = norm._replace(training=use_input_stats, momentum=momentum)
+        operands = {"skip": skip, "running_mean": running_mean, "running_var": running_var}
+        return run_general(norm, input, weight, bias, operands, (where, segments, stats))
     if route and use_input_stats and (running_mean is running_var is None or input.numel() == 0):
         return run(route, norm, input, weight, bias, {} if skip is None else {"skip": skip})
     norm = norm._replace(training=use_input_stats, momentum=momentum)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, contiguous_format, preserve_format
 
-from pynorm._binding._results import Activation, Axis, GateActivation
+from pynorm._binding._results import Activation, Axis, GateActivation, Stats
+from pynorm.torch._functional._general import check_dense, run_general
 from pynorm.torch._norm import Norm, Operands
 from pynorm.torch._routes._around import laid_out
 from pynorm.torch._routes._checks import check_choice, check_tensor, optional_dtype
@@ -29,13 +30,16 @@ def layer_norm(
     weight_offset: float = 0.0,
     activation: Activation = None,
     negative_slope: float = 0.01,
+    where: Tensor | None = None,
+    stats: Stats | None = None,
     dtype: Any = None,
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * (weight + weight_offset) + bias, rounded once to `dtype`.
 
     As `torch.nn.functional.layer_norm`. `normalized_shape` holds the lengths of the last axes, or
     of `axis`, an int or a tuple. A weight or bias with more axes broadcasts against the input. An
-    `activation`, as in `pynorm.layer_norm`, comes last.
+    `activation`, as in `pynorm.layer_norm`, comes last. `where` leaves values out, and `stats` are
+    used as constants.
 
     >>> import torch
     >>> from pynorm.torch.functional import layer_norm
@@ -44,7 +48,10 @@ def layer_norm(
             [ 1., -1.]])
     """
     options = weight_offset, activation, negative_slope, dtype
-    return feature_norm("layer", input, (normalized_shape, weight, bias, eps, axis, options), {})
+    arguments = normalized_shape, weight, bias, eps, axis, options
+    if where is None and stats is None:
+        return feature_norm("layer", input, arguments, {})
+    return general_feature_norm("layer", input, arguments, where, stats)
 
 
 def rms_norm(
@@ -58,6 +65,8 @@ def rms_norm(
     activation: Activation = None,
     negative_slope: float = 0.01,
     bias: Tensor | None = None,
+    where: Tensor | None = None,
+    stats: Stats | None = None,
     dtype: Any = None,
 ) -> Tensor:
     """input / sqrt(mean(input²) + eps) * (weight + weight_offset) + bias.
@@ -71,7 +80,10 @@ def rms_norm(
     tensor([0.2000, 2.8000])
     """
     options = weight_offset, activation, negative_slope, dtype
-    return feature_norm("rms", input, (normalized_shape, weight, bias, eps, axis, options), {})
+    arguments = normalized_shape, weight, bias, eps, axis, options
+    if where is None and stats is None:
+        return feature_norm("rms", input, arguments, {})
+    return general_feature_norm("rms", input, arguments, where, stats)
 
 
 def add_layer_norm(
@@ -166,11 +178,14 @@ def normalize(
     eps: float = 1e-12,
     out: Tensor | None = None,
     *,
+    where: Tensor | None = None,
+    stats: Stats | None = None,
     dtype: Any = None,
 ) -> Tensor:
     """input / max(‖input‖ₚ, eps) over `dim`, as `torch.nn.functional.normalize`.
 
-    The kernels take `p=2` without `out`; other calls are PyTorch's.
+    The kernels take `p=2` without `out`; other calls are PyTorch's, and cannot have `where` or
+    `stats`, which are as in `layer_norm`.
 
     >>> import torch
     >>> from pynorm.torch.functional import normalize
@@ -181,6 +196,14 @@ def normalize(
         raise ValueError("dtype cannot be given with out, which has its own")
     route = forward_route(input) if p == 2 and out is None else None
     dtype = result_dtype("linalg_vector_norm", input, dtype) if out is None else None
+    if where is not None or stats is not None:
+        check_dense(input)
+        if p != 2 or out is not None:
+            raise ValueError("where and stats need p=2, and cannot be given with out")
+        if not (axes := _valid_axes(input, dim)):
+            raise ValueError(f"dim must name distinct axes of {tuple(input.shape)}, got {dim}")
+        norm = Norm("l2", eps, axes, dtype=dtype)
+        return run_general(norm, input, None, None, {}, (where, None, stats))
     # The layout that PyTorch gives a broadcast input's result follows from its own temporaries.
     if route and 0 not in input.stride() and (axes := _valid_axes(input, dim)):
         return run(route, Norm("l2", eps, axes, dtype=dtype), input, None, None, {})
@@ -217,6 +240,28 @@ def feature_norm(kind: str, x: Tensor, arguments: Any, operands: Operands, **fie
     dtype = result_dtype("rms_norm" if kind == "rms" else "layer_norm", x, dtype)
     norm = Norm(kind, eps, axes, layout, offset, activation, slope, dtype, **fields)
     return run(route, norm, x, weight, bias, operands, shape)
+
+
+def general_feature_norm(
+    kind: str, x: Tensor, arguments: Any, where: Any, stats: Any, residual: Any = None
+) -> Any:
+    """`feature_norm` with `where` or `stats`."""
+    shape, weight, bias, eps, axis, (*options, dtype) = arguments
+    if residual is not None:
+        raise ValueError("where and stats cannot be given with a residual; add it beforehand")
+    check_dense(x)
+    layout = preserve_format
+    if axis is None:
+        if not (isinstance(shape, (tuple, list)) and x.shape[-len(shape) :] == tuple(shape)):
+            raise ValueError(
+                f"normalized_shape must hold the last lengths of {tuple(x.shape)}, got {shape}"
+            )
+        axis = tuple(range(-len(shape), 0))
+        layout = contiguous_format if kind == "layer" else suggested_format(x)
+    eps = default_rms_eps(x) if eps is None and kind == "rms" else eps
+    options.append(result_dtype(f"{kind}_norm", x, dtype))
+    norm = Norm(kind, eps, _given_axes(x, shape, axis), layout, *options)
+    return run_general(norm, x, weight, bias, {}, (where, None, stats))
 
 
 def add_norm(kind: str, x: Tensor, residual: Tensor, total_dtype: Any, arguments: Any) -> Any:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from pynorm._binding._results import Activation
+from pynorm._binding._results import Activation, Stats
 from pynorm.torch import _private
 from pynorm.torch._functional._channel_norms import by_groups, instance_norm
+from pynorm.torch._functional._general import MEASURE, run_general
 from pynorm.torch._modules._layer import ActivatedLayer, Then
 from pynorm.torch._norm import Norm
 from pynorm.torch._ranks import name_if_shared
@@ -55,9 +56,18 @@ class GroupNorm(_ChannelLayer, nn.GroupNorm):
         self._set_options(activation, negative_slope, weight_offset, output_dtype)
 
     def forward(
-        self, input: Tensor, skip: Tensor | None = None, *, _then: Then | None = None
+        self,
+        input: Tensor,
+        skip: Tensor | None = None,
+        *,
+        where: Tensor | None = None,
+        segments: Tensor | None = None,
+        stats: Stats | None = None,
+        _then: Then | None = None,
     ) -> Tensor:
-        if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
+        if self._namesake.forward is not self._stock[0] and self._is_plain(
+            skip, where, segments, stats
+        ):
             return self._namesake.forward(self, input)
         weight, bias = _private.parameters(self)
         activation, slope = _then or (self.activation, self.negative_slope)
@@ -69,7 +79,9 @@ class GroupNorm(_ChannelLayer, nn.GroupNorm):
             slope,
             self.output_dtype,
         )
-        return by_groups(input, weight, bias, skip, options)
+        if where is None and segments is None and stats is None:
+            return by_groups(input, weight, bias, skip, options)
+        return by_groups(input, weight, bias, skip, options, (where, segments, stats))
 
 
 class _InstanceLayer(_ChannelLayer, _private.InstanceNorm):
@@ -96,12 +108,27 @@ class _InstanceLayer(_ChannelLayer, _private.InstanceNorm):
         self._set_options(activation, negative_slope, weight_offset, output_dtype)
 
     def forward(
-        self, input: Tensor, skip: Tensor | None = None, *, _then: Then | None = None
+        self,
+        input: Tensor,
+        skip: Tensor | None = None,
+        *,
+        where: Tensor | None = None,
+        segments: Tensor | None = None,
+        stats: Stats | None = None,
+        _then: Then | None = None,
     ) -> Tensor:
-        if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
+        if self._namesake.forward is not self._stock[0] and self._is_plain(
+            skip, where, segments, stats
+        ):
             return self._namesake.forward(self, input)
-        mean, var = _private.running_statistics(self, input)
-        if lacks_batch := input.dim() == self._unbatched_rank:
+        if segments is None:
+            mean, var = _private.running_statistics(self, input)
+        else:  # packed, whatever axes the samples had
+            mean, var = self.running_mean, self.running_var
+            if input.dim() != 2 or input.size(1) != self.num_features:
+                wanted = f"(total, {self.num_features})"
+                raise ValueError(f"segments need an input of {wanted}, got {tuple(input.shape)}")
+        if lacks_batch := segments is None and input.dim() == self._unbatched_rank:
             input, skip = input.unsqueeze(0), None if skip is None else skip.unsqueeze(0)
         if input.size(1) != self.num_features and (self.affine or mean is None):
             super().forward(input[:0])  # for PyTorch's error or warning, with nothing to compute
@@ -118,9 +145,12 @@ class _InstanceLayer(_ChannelLayer, _private.InstanceNorm):
             negative_slope=slope,
             weight_offset=self.weight_offset,
             skip=skip,
+            where=where,
+            segments=segments,
+            stats=stats,
             dtype=self.output_dtype,
         )
-        return y.squeeze(0) if lacks_batch else y
+        return y.squeeze(0) if lacks_batch and stats is not MEASURE else y
 
 
 class InstanceNorm1d(_InstanceLayer, nn.InstanceNorm1d):
@@ -182,9 +212,15 @@ class BatchLayer(_ChannelLayer, _private.BatchNorm):
         self._set_options(activation, negative_slope, output_dtype)
 
     def forward(
-        self, input: Tensor, skip: Tensor | None = None, *, _then: Then | None = None
+        self,
+        input: Tensor,
+        skip: Tensor | None = None,
+        *,
+        where: Tensor | None = None,
+        stats: Stats | None = None,
+        _then: Then | None = None,
     ) -> Tensor:
-        if self._namesake.forward is not self._stock[0] and self._is_plain(skip):
+        if self._namesake.forward is not self._stock[0] and self._is_plain(skip, where, stats):
             return self._namesake.forward(self, input)
         mean, var = _private.running_statistics(self, input)
         weight, bias = _private.parameters(self)
@@ -199,7 +235,9 @@ class BatchLayer(_ChannelLayer, _private.BatchNorm):
             mean = var = None
         count: Any = None
         training, momentum = mean is None and var is None, 0.0
-        if self.training and self.track_running_stats:
+        if stats is not None:
+            training = self.training
+        elif self.training and self.track_running_stats:
             count, training, momentum = _private.batch_counter(self), True, self.momentum or 0.0
             if self.momentum is None and count is not None:  # a plain average of all batches so far
                 momentum = 1 / float(count + 1)
@@ -210,14 +248,17 @@ class BatchLayer(_ChannelLayer, _private.BatchNorm):
         options = 0.0, activation, slope, self.output_dtype
         norm = Norm("batch", self.eps, (1,), layout, *options, 1, training, momentum, group)
         operands = {"skip": skip, "running_mean": mean, "running_var": var}
-        if count is None:
-            return run(route, norm, input, weight, bias, operands)
         try:
-            y = run(route, norm, input, weight, bias, operands)
+            if where is None and stats is None:
+                y = run(route, norm, input, weight, bias, operands)
+            else:
+                y = run_general(norm, input, weight, bias, operands, (where, None, stats))
         except _private.StopRecomputation:
-            count.add_(1)
+            if count is not None:
+                count.add_(1)
             raise
-        count.add_(1)  # only now, so that a batch that fails is not counted
+        if count is not None:
+            count.add_(1)  # only now, so that a batch that fails is not counted
         return y
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:

@@ -7,9 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pynorm._binding._results import Activation, Axis, GateActivation
+from pynorm._binding._results import Activation, Axis, GateActivation, Stats
 from pynorm.torch import _private
-from pynorm.torch._functional._feature_norms import add_norm, feature_norm, gated_rms_norm
+from pynorm.torch._functional._feature_norms import (
+    add_norm,
+    feature_norm,
+    gated_rms_norm,
+    general_feature_norm,
+)
 from pynorm.torch._modules._layer import ActivatedLayer, Layer, Then
 from pynorm.torch._routes._checks import check_choice
 from pynorm.torch._routes._stages import GATES
@@ -54,7 +59,7 @@ class LayerNorm(_FeatureLayer, nn.LayerNorm):
 
     The statistics are over the last axes, or over `axis`: 1 for the channels of an image. The
     weight starts at 1 - weight_offset. An `activation` comes last. Given a residual, this is
-    `functional.add_layer_norm`.
+    `functional.add_layer_norm`. Without one, a call takes `where` and `stats`.
 
     >>> import torch, pynorm.torch
     >>> pynorm.torch.LayerNorm(2, eps=0)(torch.tensor([1.0, 3.0])).tolist()
@@ -83,14 +88,22 @@ class LayerNorm(_FeatureLayer, nn.LayerNorm):
         self._set_options(activation, negative_slope, *options)
 
     def forward(
-        self, input: Tensor, residual: Tensor | None = None, *, _then: Then | None = None
+        self,
+        input: Tensor,
+        residual: Tensor | None = None,
+        *,
+        where: Tensor | None = None,
+        stats: Stats | None = None,
+        _then: Then | None = None,
     ) -> Any:
-        if self._namesake.forward is not self._stock[0] and self._is_plain(residual):
+        if self._namesake.forward is not self._stock[0] and self._is_plain(residual, where, stats):
             return self._namesake.forward(self, input)
         activation, slope = _then or (self.activation, self.negative_slope)
         options = self.weight_offset, activation, slope, self.output_dtype
         weight, bias = _private.parameters(self)
         arguments = self.normalized_shape, weight, bias, self.eps, self.axis, options
+        if where is not None or stats is not None:
+            return general_feature_norm("layer", input, arguments, where, stats, residual)
         if residual is None:
             return feature_norm("layer", input, arguments, {})
         return add_norm("layer", input, residual, self.total_dtype, arguments)
@@ -139,15 +152,23 @@ class RMSNorm(_FeatureLayer, nn.RMSNorm):
             nn.init.zeros_(self.bias)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, *, _then: Then | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        where: Tensor | None = None,
+        stats: Stats | None = None,
+        _then: Then | None = None,
     ) -> Any:
-        if self._namesake.forward is not self._stock[0] and self._is_plain(residual):
+        if self._namesake.forward is not self._stock[0] and self._is_plain(residual, where, stats):
             return self._namesake.forward(self, x)
         weight, bias = _private.parameters(self, "weight", "bias" if self.has_bias else "weight")
         activation, slope = _then or (self.activation, self.negative_slope)
         options = self.weight_offset, activation, slope, self.output_dtype
         bias = bias if self.has_bias else None
         arguments = self.normalized_shape, weight, bias, self.eps, self.axis, options
+        if where is not None or stats is not None:
+            return general_feature_norm("rms", x, arguments, where, stats, residual)
         if residual is None:
             return feature_norm("rms", x, arguments, {})
         return add_norm("rms", x, residual, self.total_dtype, arguments)

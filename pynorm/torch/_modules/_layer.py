@@ -45,8 +45,8 @@ class Layer(nn.Module):
         values = {name: getattr(self, name) for name in self._options}
         return {name: value for name, value in values.items() if value != getattr(type(self), name)}
 
-    def _is_plain(self, second_input: Any) -> bool:
-        return second_input is None and not self._options_in_use()
+    def _is_plain(self, *other_inputs: Any) -> bool:
+        return all(each is None for each in other_inputs) and not self._options_in_use()
 
     def extra_repr(self) -> str:
         ours = (f", {name}={value!r}" for name, value in self._options_in_use().items())

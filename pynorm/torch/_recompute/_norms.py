@@ -13,7 +13,7 @@ from pynorm.torch._norm import Norm, Operands
 from pynorm.torch._recompute._values import Geometry, Recipe, View
 from pynorm.torch._routes import _kernel
 
-_FULL_SIZE = ("x", "skip", "gate")
+_FULL_SIZE = ("x", "skip", "gate", "where")
 
 
 class _Exchange:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pynorm.torch import _private
-from pynorm.torch._norm import Operands
-from pynorm.torch._routes import _formula, _kernel
+from pynorm.torch._norm import SELECTORS, Operands
+from pynorm.torch._routes import _formula, _general, _kernel
 from pynorm.torch._routes._backward import gradients
 from pynorm.torch._tensors import are_plain
 
@@ -43,8 +43,10 @@ class Normalize(torch.autograd.Function):
                     ctx.mark_non_differentiable(x)
             name = "gate" if norm.activation is None else "skip"
             kept = {} if operands.get(name) is None else {name: operands[name]}
+            if norm.general:
+                kept |= {name: operands[name] for name in SELECTORS if name in operands}
         # What is being compiled has no memory to look at, and keeps to its route.
-        is_bound = route is not _kernel and (route is _formula or not are_plain(x))
+        is_bound = route is not _kernel and (route in (_formula, _general) or not are_plain(x))
         ctx.call = norm, names, tuple(kept), terms, route if is_bound else None
         # The statistics come first: no layer of PyTorch's saves their like, so checkpointing
         # notices if one ever takes this node's place.
@@ -79,5 +81,5 @@ class Normalize(torch.autograd.Function):
             dx = found.pop("dx")
             found |= {n: found["dx_copy"] if t is copy_dtype else dx for n, t in addends.items()}
         elif is_skip_only_added:
-            found["dskip"] = dy
+            found["dskip"] = torch.where(operands["where"], dy, 0) if "where" in kept else dy
         return tuple(map(found.get, names))

@@ -10,11 +10,12 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from pynorm.torch import _private
-from pynorm.torch._routes import _bare, _formula, _kernel, _second_order
+from pynorm.torch._norm import SELECTORS
+from pynorm.torch._routes import _bare, _formula, _general, _kernel, _second_order
 from pynorm.torch._routes._choice import backward_route
 from pynorm.torch._tensors import are_plain, expect_memory
 
-_INPUTS = ("dy", "x", "weight", "bias", "skip", "gate")
+_INPUTS = ("dy", "x", "weight", "bias", "skip", "gate", *SELECTORS)
 
 
 def gradients(route: Any, dtotal: Tensor | None, arguments: tuple[Any, ...]) -> dict[str, Tensor]:
@@ -22,12 +23,18 @@ def gradients(route: Any, dtotal: Tensor | None, arguments: tuple[Any, ...]) -> 
     if is_grad_enabled():
         return _with_graph(route, dtotal, *arguments)
     route = route or backward_route(arguments[1], dtotal)
+    if route is _formula:
+        return _by_formula(*arguments)
     try:
         return route.backward(*arguments)
     except (TypeError, ValueError):
         if route is not _kernel or are_plain(arguments[1], dtotal):
             raise
-    return _formula.backward(*arguments)
+    return _by_formula(*arguments)
+
+
+def _by_formula(*arguments: Any) -> dict[str, Tensor]:
+    return (_general if arguments[0].general else _formula).backward(*arguments)
 
 
 def _with_graph(route: Any, dtotal: Tensor | None, *arguments: Any) -> dict[str, Tensor]:
@@ -35,7 +42,7 @@ def _with_graph(route: Any, dtotal: Tensor | None, *arguments: Any) -> dict[str,
     is_seen = not (is_dynamo_compiling() or _private.is_transformed())
     # A batched gradient has no storage, and hides its graph from a node of ours.
     if not (is_seen and all(e is None or _private.has_storage(e) for e in (dy, dtotal))):
-        return _formula.backward(*arguments)
+        return _by_formula(*arguments)
     names = [*needs, "dx_copy"] if copy_dtype else needs
     # Without an activation, the bias is only a stand-in with its shape and dtype.
     inputs = dy, x, weight, bias if norm.activation else None, *map(operands.get, _INPUTS[4:])

@@ -61,6 +61,12 @@ def axes_in_x(kind: str, axes: Any, name: str, x_ndim: int, ndim: int) -> Any:
     return tuple(_core.axes_in_x(_core.norm(kind, 0.0, axis=axes), False, name, x_ndim, ndim))
 
 
+def statistics_shape(norm: Norm, x: Tensor, segments: Tensor | None) -> tuple[int, ...]:
+    axes = axes_in_x(norm.kind, tuple(norm.axes), "rstd", x.dim(), 0)
+    shape = tuple(norm.num_groups if axis == _core.GROUPS else x.shape[axis] for axis in axes)
+    return shape if segments is None else (segments.shape[0] - 1, *shape[1:])
+
+
 def _fits(norm: Norm, x: Tensor, name: str, operand: Tensor) -> bool:
     axes = axes_in_x(norm.kind, tuple(norm.axes), name, x.dim(), operand.dim())
     broadcasts = name in ("weight", "bias") and norm.broadcasts(operand)
@@ -76,7 +82,7 @@ def result_dtypes(norm: Norm, inputs: Operands) -> dict[str, torch.dtype]:
     norm = norm._replace(eps=0.0, num_groups=1, momentum=0.0)
     core = _core.autograd_norm(norm._replace(dtype=None) if norm.quantizes else norm)
     described = {
-        name: (str(each.dtype).removeprefix("torch."), (1,) * each.dim())
+        name: (str(each.dtype).removeprefix("torch."), (1 + (name == "segments"),) * each.dim())
         for name, each in inputs.items()
         if each is not None and name != "fixed_scale"
     }

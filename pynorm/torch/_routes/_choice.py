@@ -2,7 +2,7 @@
 
 A route is one of the modules `_kernel`, `_operators` and `_formula`, whose `forward` and `backward`
 take and give the same things; or `_transformed`, which makes its own autograd nodes. `_metadata`
-leads to one of those.
+leads to one of those. For a general call, `_general` stands in for `_formula` and for PyTorch.
 """
 
 from types import ModuleType
@@ -13,6 +13,7 @@ from torch import Tensor, strided
 from torch.compiler import is_dynamo_compiling
 
 from pynorm.torch import _private
+from pynorm.torch._norm import SELECTORS, Operands
 from pynorm.torch._routes import _formula, _kernel, _metadata, _operators, _transformed
 from pynorm.torch._tensors import DTYPES, PLAIN_TYPES, are_plain, has_cuda_kernels, has_kernels
 
@@ -41,6 +42,15 @@ def forward_route(x: Tensor, *others: Tensor | None) -> ModuleType | None:
     hooks = _private.saved_tensor_hooks(True)
     hooks = hooks and getattr(hooks[0], "outer", hooks)  # recompute()'s own do not count
     return _operators if hooks and not _private.is_recorded() else None
+
+
+def general_route(x: Tensor, weight: Any, bias: Any, operands: Operands) -> ModuleType | None:
+    """`forward_route` for a call that may have selectors, which are not floats."""
+    given = {name: each for name, each in operands.items() if each is not None}
+    if any(type(given[name]) not in PLAIN_TYPES for name in SELECTORS if name in given):
+        return None
+    route = forward_route(x, weight, bias, *[e for n, e in given.items() if n not in SELECTORS])
+    return None if route is _transformed else route
 
 
 def _route_beneath(*tensors: Any) -> ModuleType | None:

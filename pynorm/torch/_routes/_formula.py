@@ -73,9 +73,9 @@ def backward(norm: Norm, *arguments: Any) -> dict[str, Tensor]:
             dx = dx if (dtotal := operands.get("dtotal")) is None else dx + dtotal
             found = {"dx": dx.to(x.dtype)} | ({"dx_copy": dx.to(copy_dtype)} if copy_dtype else {})
         if "dweight" in needs and weight is not None:
-            found["dweight"] = _sum_to(weight, norm.axes, terms[1])
+            found["dweight"] = sum_to(weight, norm.axes, terms[1])
         if "dbias" in needs and bias is not None:
-            found["dbias"] = _sum_to(bias, norm.axes, terms[0])
+            found["dbias"] = sum_to(bias, norm.axes, terms[0])
         if "dskip" in needs and (skip := operands.get("skip")) is not None:
             found["dskip"] = dz.to(skip.dtype)
         if "dgate" in needs and (gate := operands.get("gate")) is not None:
@@ -104,7 +104,7 @@ def _sum(terms: Tensor, axes: list[int]) -> Tensor:
     return terms.sum(axes, keepdim=True, dtype=torch.float64) if axes else terms.double()
 
 
-def _sum_to(parameter: Tensor, axes: Sequence[int], terms: Tensor) -> Tensor:
+def sum_to(parameter: Tensor, axes: Sequence[int], terms: Tensor) -> Tensor:
     shape = [1] * terms.dim() + list(along(parameter, axes, terms).shape)
     summed = [axis for axis in range(-terms.dim(), 0) if shape[axis] == 1]
     return _sum(terms, summed).reshape(parameter.shape).to(parameter.dtype)
@@ -132,7 +132,7 @@ def _statistics(norm: Norm, x: Tensor, running_mean: Any, running_var: Any) -> t
     if norm.kind == "l2":
         return None, 1 / squares.sqrt().clamp_min(norm.eps)
     if norm.process_group is not None:
-        count, mean, squares = _merged(_exchange(norm, count, mean, squares, is_backward=False))
+        count, mean, squares = merged(_exchange(norm, count, mean, squares, is_backward=False))
         if running_var is not None and count.item() == 1:
             raise ValueError("the ranks hold one value per channel in all, which has no variance")
     if running_mean is not None and running_var is not None:
@@ -150,7 +150,7 @@ def _exchange(norm: Norm, count: int, first: Any, second: Tensor, is_backward: b
     return [(row[0], *row[1:].view(2, *first.shape)) for row in everyone]
 
 
-def _merged(ranks: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
+def merged(ranks: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
     """The count, mean and sum of squared deviations, merged as the kernels merge them."""
     (count, mean, squares), *others = ranks
     for other_count, other_mean, other_squares in others:

@@ -24,11 +24,12 @@ def call(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Operands) -> A
 def _decomposed(*arguments: Any) -> list[Tensor]:
     norm, x, weight, bias, operands, is_forced = _operators.parse(arguments)
     operands = {name: each for name, each in operands.items() if each is not None}
-    if not accepts(norm, x, weight, bias, operands):
+    if not (norm.general or accepts(norm, x, weight, bias, operands)):  # a general one is checked
         return _as_list(_pytorch.forward(norm, x, weight, bias, operands, None))
     given = (each for each in (x, weight, bias, *operands.values()) if each is not None)
     has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in given)
     is_forced = is_forced or are_plain(x)  # a back end that runs the graph as it is fuses nothing
+    is_forced = is_forced or norm.general  # its formula makes float64 copies of x
     route: Any = _operators
     layout = norm.memory_format
     if not is_forced and _cost.why_traced(norm, x, weight, operands, has_gradient, True):

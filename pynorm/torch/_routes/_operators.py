@@ -17,7 +17,7 @@ from torch import Tensor
 from pynorm import _core
 from pynorm.torch._norm import Norm, Operands
 from pynorm.torch._routes import _kernel
-from pynorm.torch._routes._checks import axes_in_x, result_dtypes
+from pynorm.torch._routes._checks import result_dtypes, statistics_shape
 from pynorm.torch._routes._formula import full_result, move_running
 
 # With a checksum of this folder, since a compiler keeps what it has traced of it, and a clone's
@@ -116,8 +116,7 @@ def _forward_shapes(*arguments: Any) -> Any:
         shape = (*x.shape[:-1], 1 if norm.block is None else x.shape[-1] // norm.block)
         scales = x.new_empty(shape, dtype=torch.float32) if scale is None else scale.new_empty(0)
         return x.new_empty(x.shape, dtype=norm.dtype), total, scales, None
-    axes: Any = axes_in_x(norm.kind, tuple(norm.axes), "rstd", x.dim(), 0)
-    count = math.prod(norm.num_groups if a == _core.GROUPS else x.shape[a] for a in axes)
+    count = math.prod(statistics_shape(norm, x, operands["segments"]))
     stats = x.new_empty(count * (2 if norm.kind in _core.CENTRED else 1), dtype=torch.float64)
     batch = stats.new_empty(2, count) if reports_batch else None
     return full_result(norm, x, dtypes["y"]), total, stats, batch

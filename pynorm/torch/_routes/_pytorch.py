@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pynorm.torch import _private
 from pynorm.torch._norm import CHANNEL_KINDS, Norm, Operands
-from pynorm.torch._routes import _formula, _stages
+from pynorm.torch._routes import _formula, _general, _stages
 from pynorm.torch._routes._around import around, laid_out
 from pynorm.torch._routes._autograd import Normalize
 from pynorm.torch._routes._checks import check_operands, check_options
@@ -24,6 +24,10 @@ _RUNNING = ("running_mean", "running_var")
 
 def forward(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Operands, shape: Any) -> Any:
     """What `run` returns. `shape` is a `normalized_shape` for PyTorch to judge."""
+    if norm.general:  # PyTorch's norm would ignore what makes it so
+        if norm.process_group is None or _private.is_transformed():
+            return _general.traced(norm, x, weight, bias, operands)
+        return Normalize.apply(x, weight, bias, (_general, norm, operands), *operands.values())
     check_options(norm.activation, norm.negative_slope, norm.weight_offset)
     if isinstance(x, Tensor) and x.is_quantized:
         raise TypeError(

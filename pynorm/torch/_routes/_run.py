@@ -13,7 +13,7 @@ from pynorm.torch._recompute._recorder import Recorder
 from pynorm.torch._routes import _graphs, _kernel, _metadata, _operators, _pytorch, _transformed
 from pynorm.torch._routes._autograd import Normalize
 from pynorm.torch._routes._checks import accepts, check_options
-from pynorm.torch._routes._choice import forward_route
+from pynorm.torch._routes._choice import forward_route, general_route
 from pynorm.torch._tensors import are_plain, expect_memory
 
 # Past the Python half of apply(), which serves only torch.func.
@@ -30,7 +30,7 @@ def run(
         )
     if type(norm.weight_offset) is not float or type(norm.negative_slope) is not float:
         check_options(norm.activation, norm.negative_slope, norm.weight_offset)
-    is_channel_norm = route and norm.kind in CHANNEL_KINDS
+    is_channel_norm = route and norm.kind in CHANNEL_KINDS and not norm.general
     if is_channel_norm and not _pytorch_agrees(norm, x, weight, bias, operands):
         route = None
     if route is _operators and is_dynamo_compiling():
@@ -60,8 +60,10 @@ def run(
             apply = _apply if route is _kernel else Normalize.apply
             return apply(x, weight, bias, call, *operands.values())
         except (TypeError, ValueError):
-            if norm.process_group is not None and are_plain(x, weight, bias, *operands.values()):
-                raise  # the ranks may have met already, so this one must not try again
+            # Ranks may have met already, and PyTorch has no say in a general call.
+            is_final = norm.process_group is not None or norm.general
+            if is_final and are_plain(x, weight, bias, *operands.values()):
+                raise
         # The core refuses before it writes. PyTorch then computes the call or raises its own error.
         expect_memory(input=x, weight=weight, bias=bias, **operands)
     return _pytorch.forward(norm, x, weight, bias, operands, shape)
@@ -69,8 +71,10 @@ def run(
 
 def _run_bare(norm: Norm, shape: Any, names: list[str], *tensors: Any) -> Any:
     x, weight, bias, *others = map(_metadata.bare, tensors)
-    route = forward_route(x, weight, bias, *others)
-    return run(route, norm, x, weight, bias, dict(zip(names, others, strict=True)), shape)
+    operands = dict(zip(names, others, strict=True))
+    if norm.general:
+        return run(general_route(x, weight, bias, operands), norm, x, weight, bias, operands)
+    return run(forward_route(x, weight, bias, *others), norm, x, weight, bias, operands, shape)
 
 
 def _pytorch_agrees(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Operands) -> bool:
@@ -97,7 +101,7 @@ def _pytorch_agrees(norm: Norm, x: Tensor, weight: Any, bias: Any, operands: Ope
 
 
 def _has_inference_tensor(x: Tensor, weight: Any, bias: Any, operands: Operands) -> bool:
-    for each in x, weight, bias, operands.get("skip"):
+    for each in x, weight, bias, operands.get("skip"), operands.get("where"):
         if each is not None and each.is_inference():
             return True
     return False

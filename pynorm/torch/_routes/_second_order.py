@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from pynorm.torch import _private
-from pynorm.torch._norm import CHANNEL_KINDS, Norm, Operands
+from pynorm.torch._norm import CHANNEL_KINDS, SELECTORS, Norm, Operands
 from pynorm.torch._ranks import sum_over_ranks
-from pynorm.torch._routes import _formula, _stages
+from pynorm.torch._routes import _formula, _general, _stages
 from pynorm.torch._routes._formula import grouped, ungrouped
 from pynorm.torch._routes._stages import ACTIVATIONS, GATES, along
 
@@ -32,21 +32,28 @@ _PARAMETERS = ("weight", "bias")
 def derivatives(
     norm: Norm, stats: Tensor, inputs: Any, tangents: Operands, backward: BareBackward
 ) -> Operands:
-    """The gradients of a backward pass's `inputs`: dy, x, weight, bias, skip and gate.
+    """The gradients of a backward pass's `inputs`: dy, x, weight, bias, skip, gate and selectors.
 
     `tangents` has the gradient of dx as "x", and so on.
     """
     is_double = any(each is not None and each.dtype is torch.float64 for each in inputs.values())
-    dtype = torch.float64 if is_double else torch.float32
+    dtype = torch.float64 if is_double or norm.general else torch.float32
 
     def widened(tensors: Operands) -> dict[str, Tensor]:
-        given = {name: each.to(dtype) for name, each in tensors.items() if each is not None}
+        given = {
+            name: each.to(dtype)
+            for name, each in tensors.items()
+            if each is not None and name not in SELECTORS
+        }
         return given | {
             n: along(given[n], norm.axes, inputs["x"]) for n in _PARAMETERS if n in given
         }
 
     wide, wide_tangents = widened(inputs), widened(tangents)
-    if norm.gate_first:
+    if norm.general:
+        selection = _general.Selection(norm, wide["x"], inputs)
+        found = _with_selection(norm, stats, selection, wide, wide_tangents)
+    elif norm.gate_first:
         found = _with_gate_first(norm, stats, backward, wide, wide_tangents)
     else:
         chain = _Chain(norm, _BareNorm(norm, stats, backward, wide["x"]), wide, wide_tangents)
@@ -112,6 +119,21 @@ class _BareNorm:
         return self._per_channel((sums * self._factor).to(terms.dtype))
 
 
+def _with_selection(
+    norm: Norm, stats: Tensor, selection: _general.Selection, inputs: Any, tangents: Any
+) -> Operands:
+    """What does not count is 0 on the way in and on the way out."""
+
+    def kept(tensors: Any) -> Any:
+        full = (name for name in ("dy", "x", "skip") if tensors.get(name) is not None)
+        return tensors | {name: selection.kept(tensors[name]) for name in full}
+
+    bare, count = _general.from_saved(norm, selection, stats), selection.count
+    bare.follow_x(sum_over_ranks(count, norm.process_group) if norm.process_group else count)
+    chain = _Chain(norm._replace(training=not bare.is_frozen), bare, kept(inputs), kept(tangents))
+    return kept(chain.derivatives())
+
+
 def _with_gate_first(
     norm: Norm, stats: Tensor, backward: BareBackward, inputs: Any, tangents: Any
 ) -> Operands:
@@ -138,7 +160,9 @@ class _Chain:
     of memory above that of PyTorch's own layers.
     """
 
-    def __init__(self, norm: Norm, bare: _BareNorm, inputs: Any, tangents: Any) -> None:
+    def __init__(
+        self, norm: Norm, bare: _BareNorm | _general.Standard, inputs: Any, tangents: Any
+    ) -> None:
         self._norm, self._bare, self._inputs, self._tangents = norm, bare, inputs, tangents
         self._standard_dot = bare.jacobian_times(tangents.get("x"))
 
