@@ -1,5 +1,6 @@
 """Statistics of data that comes in pieces."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
@@ -53,7 +54,7 @@ class Moments:
     def stats(self) -> Stats:
         """The statistics that the operator would return on all the pieces together."""
         origin = Origin(*self._origin)
-        with np.errstate(all="ignore"):
+        with _quietly(self.var):
             if origin.eps_mode == "max":
                 return Stats(None, _as_array(1 / (self.var**0.5).clip(origin.eps, None)))
             mean = None if self.mean is None else _as_array(self.mean + 0)  # a copy
@@ -64,7 +65,7 @@ class Moments:
             return NotImplemented
         self._expect_alike(other)
         count, mean = self.count + other.count, None
-        with np.errstate(all="ignore"):
+        with _quietly(self.var):
             mine, theirs = (each.count / count.clip(1, None) for each in (self, other))
             if Origin(*self._origin).operator == "l2_normalize":
                 var = self.var + other.var
@@ -93,6 +94,11 @@ class Moments:
                     f"these moments do not belong together: their {name} is {mine!r} in one "
                     f"and {theirs[name]!r} in the other"
                 )
+
+
+def _quietly(values: Array) -> contextlib.AbstractContextManager[Any]:
+    """Only NumPy warns of NaN and infinities, and torch.compile cannot trace its context."""
+    return np.errstate(all="ignore") if isinstance(values, np.ndarray) else contextlib.nullcontext()
 
 
 def _as_array(values: Array) -> Array:

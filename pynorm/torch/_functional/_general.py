@@ -191,8 +191,9 @@ def _measure(norm: Norm, x: Tensor, selectors: Operands) -> Moments:
     x = _bare(x).detach()
     axes = () if norm.kind in CHANNEL_KINDS else sorted(a % x.dim() - x.dim() for a in norm.axes)
     norm = Norm(norm.kind, norm.eps, norm.axes, num_groups=norm.num_groups)
-    if general_route(x, None, None, selectors) is _kernel and are_plain(x, *selectors.values()):
-        count, mean, var = _kernel.moments(norm, x, selectors)
+    route = general_route(x, None, None, selectors)
+    if route is not None and (route is not _kernel or are_plain(x, *selectors.values())):
+        count, mean, var = route.moments(norm, x, selectors)
     else:
         selection = _general.Selection(norm, x, selectors)
         mean, squares = selection.moments()

@@ -76,13 +76,14 @@ class Selection:
 
 def _samples_of_rows(segments: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """And whether the offsets are valid. That is an error where the host can look at no cost."""
-    offsets = segments.long().contiguous()
+    offsets = segments.long()
     is_valid = (offsets[0] == 0) & (offsets[-1] == total) & (offsets[1:] >= offsets[:-1]).all()
     is_hidden = torch.compiler.is_dynamo_compiling() or _private.is_recorded()
     if not is_hidden and segments.is_cpu and _private.has_storage(segments) and not is_valid:
         raise ValueError(f"segments must run from 0 to the input's {total} rows, and never fall")
-    rows = torch.arange(total, device=offsets.device)
-    return torch.searchsorted(offsets[1:-1], rows, right=True), is_valid
+    cuts = offsets[1:-1].clamp(0, total)
+    starts = offsets.new_zeros(total + 1).index_add(0, cuts, torch.ones_like(cuts))
+    return starts.cumsum(0)[:-1], is_valid
 
 
 class Standard:

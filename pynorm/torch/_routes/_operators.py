@@ -138,6 +138,32 @@ def _backward_shapes(*arguments: Any) -> Any:
     return tuple(map(found.get, _GRADIENTS))
 
 
+def moments(norm: Norm, x: Tensor, selectors: Operands) -> list[Any]:
+    """As the kernels'."""
+    count, *mean, var = _moments(x, *selectors.values(), norm.kind, norm.axes, norm.num_groups)
+    return [count, mean[0] if mean else None, var]
+
+
+@torch.library.custom_op("pynorm::moments", mutates_args=(), tags=[torch.Tag.flexible_layout])
+def _moments(
+    x: Tensor,
+    where: Tensor | None,
+    segments: Tensor | None,
+    kind: str,
+    axes: Sequence[int],
+    num_groups: int,
+) -> list[Tensor]:
+    norm = Norm(kind, 0.0, axes, num_groups=num_groups)
+    found = _kernel.moments(norm, x, {"where": where, "segments": segments})
+    return [each for each in found if each is not None]
+
+
+@_moments.register_fake
+def _moments_shapes(x: Tensor, _: Any, segments: Any, kind: str, axes: Any, num_groups: int) -> Any:
+    shape = statistics_shape(Norm(kind, 0.0, axes, num_groups=num_groups), x, segments)
+    return [x.new_empty(shape, dtype=torch.float64) for _ in range(2 + (kind in _core.CENTRED))]
+
+
 def _register(name: str, *tags: torch.Tag) -> tuple[Any, Any]:
     """Both passes. The kernels take any layout, so Inductor need not undo a convolution's."""
     options: Any = {"mutates_args": (), "tags": (torch.Tag.flexible_layout, *tags)}
