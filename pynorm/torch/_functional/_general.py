@@ -179,7 +179,7 @@ def _for_each_sample(norm: Norm, x: Tensor, segments: Any, running: Any) -> Oper
     return {name: each.expand(shape).contiguous() for name, each in given.items()}
 
 
-def _track(found: Moments, running: list[Tensor], momentum: float) -> None:
+def _track(found: Any, running: list[Tensor], momentum: float) -> None:
     """Towards the average of the samples that have a variance in each channel."""
     has_enough = found.count > 1
     samples, unbiased = has_enough.sum(0), found.var * found.count / (found.count - 1)
