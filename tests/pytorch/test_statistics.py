@@ -18,6 +18,7 @@ import pynorm
 import pynorm.torch
 from pynorm.torch import functional as ours
 
+from .fusing import Traced
 from .support import PassOperators, compiled, on_kernels, randomized, value_and_gradients
 from .training_rank import Marked
 
@@ -379,7 +380,8 @@ def test_the_back_end_moves_nothing_into_a_masked_call():
         return F.silu(y + skip) + (ours.layer_norm(x, [5], where=GAPS) + 1).relu()
 
     arguments = [torch.randn(s, requires_grad=True) for s in (SHAPE, SHAPE, 4, 4)]
-    backend = pynorm.torch.Backend(force=True, recompute=True)
+    backend = Traced(aot=True)
+    backend.recompute = True
     function = torch.compile(model, backend=backend, fullgraph=True)
     assert_close(*(value_and_gradients(each, arguments) for each in (function, model)))
 

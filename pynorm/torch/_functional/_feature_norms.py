@@ -246,7 +246,7 @@ def general_feature_norm(
     kind: str, x: Tensor, arguments: Any, where: Any, stats: Any, residual: Any = None
 ) -> Any:
     """`feature_norm` with `where` or `stats`."""
-    shape, weight, bias, eps, axis, (*options, dtype) = arguments
+    shape, weight, bias, eps, axis, (offset, activation, slope, dtype) = arguments
     if residual is not None:
         raise ValueError("where and stats cannot be given with a residual; add it beforehand")
     check_dense(x)
@@ -259,8 +259,8 @@ def general_feature_norm(
         axis = tuple(range(-len(shape), 0))
         layout = contiguous_format if kind == "layer" else suggested_format(x)
     eps = default_rms_eps(x) if eps is None and kind == "rms" else eps
-    options.append(result_dtype(f"{kind}_norm", x, dtype))
-    norm = Norm(kind, eps, _given_axes(x, shape, axis), layout, *options)
+    dtype = result_dtype(f"{kind}_norm", x, dtype)
+    norm = Norm(kind, eps, _given_axes(x, shape, axis), layout, offset, activation, slope, dtype)
     return run_general(norm, x, weight, bias, {}, (where, None, stats))
 
 

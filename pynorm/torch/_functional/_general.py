@@ -56,7 +56,7 @@ def run_general(
     operands = {n: e for n, e in (skip | running | selectors | given).items() if e is not None}
     for name, each in ({"weight": weight, "bias": bias} | operands).items():
         _check_device(name.replace("given_", "stats."), each, x)
-    norm = norm._replace(general=True, frozen=bool(given))
+    norm = norm._replace(general=True, frozen="given_rstd" in operands)
     y = run(general_route(x, weight, bias, operands), norm, x, weight, bias, operands)
     if tracked is not None:
         _track(_measure(norm, x, selectors), *tracked)
