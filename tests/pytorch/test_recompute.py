@@ -468,7 +468,7 @@ def test_on_the_emulated_gpu_the_ranks_do_not_meet_again():
         layer = pynorm.torch.SyncBatchNorm(6, activation="silu")
         return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, x)
 
-    def link_to(name, backward):
+    def link_to(name, backward, is_masked=False):
         return Link(Shifted(0, 2), "", backward), 2
 
     with (
