@@ -43,15 +43,19 @@ def test_every_public_function_has_a_working_example(module_name):
 
 
 def python_blocks(page):
-    return re.findall(r"(?<!<!-- not run -->\n)```python\n(.*?)```", page.read_text(), re.DOTALL)
+    """Each with the output that a text block right after it shows, if any."""
+    block = r"(?<!<!-- not run -->\n)```python\n(.*?)```(?:\n\n```text\n(.*?)```)?"
+    return re.findall(block, page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
-def test_code_in_the_manual(page, tmp_path, monkeypatch):
+def test_code_in_the_manual(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in python_blocks(page):
+    for block, shown in python_blocks(page):
         exec(compile(block, page.name, "exec"), namespace)
+        printed = capsys.readouterr().out
+        assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 
 def anchors(page):

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
+import pynorm.torch
 from pynorm.torch import functional as ours
 
 from .support import CALLS, assert_near, cotangent, on_kernels
@@ -180,3 +181,17 @@ def test_a_compiled_transform_keeps_the_bounds():
     x, slope = torch.randn(2, 4, 3) + 1e6, lambda f: grad(lambda x: f(x).sin().sum())
     found = torch.compile(slope(function), backend="aot_eager", fullgraph=True)(x)
     assert_near([found], [slope(formula)(x.double())], 1e-5)
+
+
+@pytest.mark.parametrize("layer", [pynorm.torch.GroupNorm(2, 4), pynorm.torch.RMSNorm(5)], ids=str)
+def test_vmap_over_no_examples(layer):
+    assert torch.vmap(layer)(torch.ones(0, 3, 4, 5)).shape == (0, 3, 4, 5)
+
+
+def test_a_tracking_instance_norm_moves_its_statistics_under_a_transform():
+    x = torch.randn(3, 4, 5, dtype=torch.float64)
+    found = []
+    for library in pynorm.torch, torch.nn:
+        layer = library.InstanceNorm1d(4, track_running_stats=True, dtype=torch.float64)
+        found.append([torch.func.grad(lambda x, f=layer: f(x).sin().sum())(x), *layer.buffers()])
+    torch.testing.assert_close(*found)

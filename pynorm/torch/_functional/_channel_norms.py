@@ -13,6 +13,7 @@ from pynorm.torch._routes._around import laid_out
 from pynorm.torch._routes._checks import as_dtype
 from pynorm.torch._routes._choice import forward_route
 from pynorm.torch._routes._conventions import batch_norm_format, result_dtype, suggested_format
+from pynorm.torch._routes._general import write_running
 from pynorm.torch._routes._run import run
 
 
@@ -175,5 +176,5 @@ def _tracked(route: Any, norm: Norm, x: Tensor, weight: Any, bias: Any, operands
     y = run(route, flat, sample, weight, bias, operands)
     with torch.no_grad():
         for each, average in zip(running, moved.mean(1), strict=True):
-            each.copy_(average)
+            write_running(each, average)
     return laid_out(y.view(x.shape), x, norm.memory_format)

@@ -145,5 +145,5 @@ class _Examples:
         return stats.transpose(0, 1).contiguous().view(-1)
 
     def stats_apart(self, stats: Tensor) -> Tensor:
-        count = len(stats) // (self._rows * self._size)
+        count = len(stats) // (self._rows * max(self._size, 1))
         return stats.view(self._rows, self._size, count).transpose(0, 1).flatten(1)

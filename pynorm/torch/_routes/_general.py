@@ -180,13 +180,17 @@ def move_running(running: Any, batch: list[Tensor], momentum: float, is_known: T
     for old, new in zip(running, batch, strict=True):
         before = old.detach()
         moved = (1 - momentum) * before.to(new.dtype) + momentum * new.detach()
-        moved = torch.where(is_known, moved, before)
-        if _private.is_under_functorch() and _private.takes_functions():
-            _Write.apply(old, moved)
-        elif type(old) is Tensor and not torch.compiler.is_compiling() and _is_eager(old):
-            old.data.copy_(moved)  # as PyTorch's batch norm, which leaves the version counter alone
-        else:
-            old.copy_(moved)
+        write_running(old, torch.where(is_known, moved, before))
+
+
+def write_running(old: Tensor, new: Tensor) -> None:
+    """Also where a transform has captured `old`, as PyTorch's own norms may."""
+    if _private.is_under_functorch() and _private.takes_functions():
+        _Write.apply(old, new)
+    elif type(old) is Tensor and not torch.compiler.is_compiling() and _is_eager(old):
+        old.data.copy_(new)  # as PyTorch's batch norm, which leaves the version counter alone
+    else:
+        old.copy_(new)
 
 
 def _is_eager(x: Tensor) -> bool:
