@@ -27,7 +27,12 @@ def moments(operator: Any, input: Tensor, /, *args: Any, **kwargs: Any) -> Momen
     """
     if kwargs.pop("stats", None) is not None:
         raise TypeError("moments only measures the input, so it does not take stats")
-    if isinstance(operator, ActivatedLayer) and type(operator).forward is operator._own_forward[0]:
+    if isinstance(operator, ActivatedLayer):
+        if type(operator).forward is not operator._own_forward[0] or operator._forward_pre_hooks:
+            raise TypeError(
+                "operator has a forward of its own or a forward pre-hook, which may change the "
+                "input; call moments with the layer's function, on what that is given"
+            )
         return type(operator).forward(operator, input, *args, **kwargs, stats=MEASURE)
     if not any(operator is each for each in _FUNCTIONS):
         raise TypeError(

@@ -134,6 +134,9 @@ ACCESSES = [
     ),
     Case("layer_norm", (6, 50), layout="stepped"),
     Case("layer_norm", (0, 50)),
+    *(Case("group_norm", (2, 4, 301), d, options=_GROUPS, where_axes=(0, 2)) for d in DTYPES),
+    Case("instance_norm", (700, 37), lengths=(3, 0, 690, 7), where_axes=(0, 1)),
+    Case("layer_norm", (5, 9000), where_axes=(0, 1)),
 ]
 
 # Enough rows that each team of a backward call takes several, on a small card or a large one.

@@ -403,6 +403,13 @@ def test_convert_keeps_a_mask_inside_a_layer():
 
 
 X, ROWS = torch.ones(SHAPE), torch.ones(9, 4)
+
+
+def hooked(layer):
+    layer.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    return layer
+
+
 MISTAKES = [
     ("where has dtype", lambda: ours.group_norm(X, 2, where=GAPS.float())),
     ("where must be a tensor", lambda: ours.group_norm(X, 2, where=GAPS.numpy())),
@@ -427,6 +434,8 @@ MISTAKES = [
     ("stats must be", lambda: ours.instance_norm(X, stats=MEAN[:2])),
     ("stats .* evaluation", lambda: pynorm.torch.BatchNorm1d(4)(X, stats=(MEAN[0], MEAN[0]))),
     ("operator must be", lambda: pynorm.torch.moments(nn.GroupNorm(2, 4), X)),
+    ("pre-hook", lambda: pynorm.torch.moments(hooked(pynorm.torch.GroupNorm(2, 4)), X)),
+    ("mask as where=", lambda: pynorm.torch.LayerNorm(5)(X, GAPS)),
 ]
 
 

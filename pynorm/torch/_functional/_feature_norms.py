@@ -269,6 +269,8 @@ def add_norm(kind: str, x: Tensor, residual: Tensor, total_dtype: Any, arguments
     is_dense = forward_route(x, residual) and not residual.is_nested and residual.layout is x.layout
     if is_dense and residual.shape == x.shape:
         return feature_norm(kind, x, arguments, {"residual": residual}, total_dtype=total_dtype)
+    if getattr(residual, "dtype", None) is torch.bool:
+        raise TypeError("residual is boolean, but must be a float; pass a mask as where=")
     shape, weight, bias, eps, axis, (*options, dtype) = arguments
     layout = contiguous_format if axis is None else preserve_format
     total = laid_out(added(x, residual, total_dtype), x, layout)
