@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from pynorm._ops._moments import Moments
+from pynorm.torch import _private
 from pynorm.torch._functional._channel_norms import batch_norm, group_norm, instance_norm
 from pynorm.torch._functional._feature_norms import layer_norm, normalize, rms_norm
 from pynorm.torch._functional._general import MEASURE
@@ -28,7 +29,8 @@ def moments(operator: Any, input: Tensor, /, *args: Any, **kwargs: Any) -> Momen
     if kwargs.pop("stats", None) is not None:
         raise TypeError("moments only measures the input, so it does not take stats")
     if isinstance(operator, ActivatedLayer):
-        if type(operator).forward is not operator._own_forward[0] or operator._forward_pre_hooks:
+        hooks = _private.pre_hooks(vars(operator)).keys() - {_private.IDLE_HOOK}
+        if hooks or type(operator).forward is not operator._own_forward[0]:
             raise TypeError(
                 "operator has a forward of its own or a forward pre-hook, which may change the "
                 "input; call moments with the layer's function, on what that is given"

@@ -435,7 +435,7 @@ MISTAKES = [
     ("stats .* evaluation", lambda: pynorm.torch.BatchNorm1d(4)(X, stats=(MEAN[0], MEAN[0]))),
     ("operator must be", lambda: pynorm.torch.moments(nn.GroupNorm(2, 4), X)),
     ("pre-hook", lambda: pynorm.torch.moments(hooked(pynorm.torch.GroupNorm(2, 4)), X)),
-    ("mask as where=", lambda: pynorm.torch.LayerNorm(5)(X, GAPS)),
+    ("mask as where=", lambda: pynorm.torch.LayerNorm(5)(X, PADDING)),
 ]
 
 
