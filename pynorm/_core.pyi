@@ -88,7 +88,6 @@ def autograd_backward(
     operands: dict[str, Any],
     needs: Iterable[str],
     copy_dtype: Any,
-    frozen: bool = False,
 ) -> dict[str, Any]: ...
 def table(backward: bool) -> dict[str, OperandRow]: ...
 def axes_in_x(

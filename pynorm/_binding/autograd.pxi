@@ -30,14 +30,12 @@ def autograd_forward(options, x, weight, bias, dict operands, bint return_stats=
     return norm.run_forward(x, None, return_stats, weight, bias, operands)
 
 
-def autograd_backward(
-    options, dy, stats, x, weight, bias, dict operands, needs, copy_dtype, bint frozen=False
-):
+def autograd_backward(options, dy, stats, x, weight, bias, dict operands, needs, copy_dtype):
     cdef Norm norm = autograd_norm(options)
     if options.process_group is not None:
         norm.synchronize(*options.link(backward=True))
     cdef native.Backward arrays
-    arrays.frozen = frozen
+    arrays.frozen = options.frozen
     cdef _Call call = _Call.of(&norm.norm, BACKWARD, &arrays, True)
     call.memory_format = norm.memory_format
     try:

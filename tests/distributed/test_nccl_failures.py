@@ -39,7 +39,8 @@ def test_a_disagreement_on_the_stream_gives_nan_and_then_an_error(
     outcomes = results_of(comms, lambda c: disagree(c, changes, direction, **transfers(c)))
     for comm, (layer, error) in zip(comms, outcomes, strict=True):
         assert layer.kept_running_statistics()
-        if comm.rank == 1 and changes.get("channels", 0) > 3:  # it had to ask the host
+        is_wider = changes.get("channels", 0) > 3 or "mask" in changes
+        if comm.rank == 1 and is_wider:  # it had to ask the host
             assert f"rank 1 is in the {words}" in str(error)
             continue
         assert error is None and np.isnan(layer.download(layer.out)).all()

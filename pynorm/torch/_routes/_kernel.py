@@ -14,12 +14,8 @@ from torch import Tensor
 from pynorm import _core
 from pynorm.torch._norm import Norm, Operands
 
-forward = _core.autograd_forward
+forward, backward = _core.autograd_forward, _core.autograd_backward
 _QUANTIZING = ("weight_offset", "activation", "negative_slope", "dtype", "total_dtype", "block")
-
-
-def backward(norm: Norm, *arguments: Any) -> dict[str, Tensor]:
-    return _core.autograd_backward(norm, *arguments, norm.frozen)  # type: ignore[call-arg]
 
 
 def moments(norm: Norm, x: Tensor, selectors: Operands) -> list[Any]:
