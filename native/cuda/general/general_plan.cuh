@@ -229,6 +229,22 @@ __device__ __forceinline__ Values load_values(Vector array, int64_t index, int c
   return values;
 }
 
+template <class Whole>
+__device__ __forceinline__ void store_pack(void* to, const Whole& pack) {
+  if constexpr (sizeof pack < pack_bytes) {
+    *static_cast<uint64_t*>(to) = bits_as<uint64_t>(pack);
+  } else {
+    struct Words {
+      uint4 at[sizeof(Whole) / pack_bytes];
+    };
+    const Words words = bits_as<Words>(pack);
+#pragma unroll
+    for (size_t i = 0; i < sizeof pack / pack_bytes; ++i) {
+      store_global(static_cast<uint4*>(to) + i, words.at[i]);
+    }
+  }
+}
+
 __device__ __forceinline__ void store_values(Vector array, int64_t index, int count,
                                              const Values& values) {
   with_dtype(array.dtype, [&](auto tag) {
@@ -239,7 +255,7 @@ __device__ __forceinline__ void store_values(Vector array, int64_t index, int co
 #pragma unroll
     for (int i = 0; i < pack_values; ++i) narrowed[i] = static_cast<Widened<T>>(values[i]);
     const Whole pack = Whole::from(narrowed);
-    if (is_whole<Whole>(to, count)) return void(*reinterpret_cast<Whole*>(to) = pack);
+    if (is_whole<Whole>(to, count)) return store_pack(to, pack);
 #pragma unroll
     for (int i = 0; i < pack_values; ++i) {
       if (i < count) to[i] = pack.values[i];
