@@ -57,7 +57,7 @@ double worst_miss(const Case& c, DType dtype, Guard guard) {
   Guarded x(c.shape, dtype, guard), dy(c.shape, dtype, guard), y(c.shape, dtype, guard),
       again(c.shape, dtype, guard), dx(c.shape, dtype, guard),
       where(c.mask_shape, DType::boolean, guard),
-      segments({static_cast<int64_t>(c.offsets.size())}, DType::int32, guard);
+      segments({std::max<int64_t>(c.offsets.size(), 1)}, DType::int32, guard);
   std::mt19937 random(1);
   std::normal_distribution<double> normal(3, 1);
   bool* const flags = static_cast<bool*>(where.array.data);
