@@ -38,12 +38,13 @@ def functions(
     return Passes(forward, record)
 
 
-def _plain(case: Norm) -> Bind:
-    def bind(tensors: Arrays) -> Passes:
-        arrays = {name: each if each.is_cuda else as_numpy(each) for name, each in tensors.items()}
-        return functions(pynorm, case, arrays)
+def plain_arrays(tensors: Arrays) -> dict[str, Any]:
+    """What the plain functions are timed on: NumPy's arrays on the CPU, and tensors on a GPU."""
+    return {name: each if each.is_cuda else as_numpy(each) for name, each in tensors.items()}
 
-    return bind
+
+def _plain(case: Norm) -> Bind:
+    return lambda tensors: functions(pynorm, case, plain_arrays(tensors))
 
 
 def _unfused(case: Norm) -> Bind:

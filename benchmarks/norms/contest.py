@@ -65,9 +65,7 @@ class NormContest:
     def _require_bounds(self, found: dict[str, np.ndarray]) -> None:
         inputs, arguments = self._inputs, self._sampled_case.arguments(self._inputs)
         call = self.case.operator, arguments, inputs["dy"], inputs.get("dtotal")
-        for name, (error, bound) in _accuracy.judge(*call, found).items():
-            if not error <= bound:
-                raise WrongResult(f"{name} is off by {error:.1e}, beyond {bound:g}")
+        require_bounds(_accuracy.judge(*call, found))
 
     def _results(self, passes: Passes, with_gradients: bool) -> dict[str, Any]:
         with torch.no_grad():
@@ -110,6 +108,12 @@ class NormContest:
         if is_tensor:
             return as_numpy(array.detach().index_select(axis, self._index(array)))
         return np.asarray(array).take(self._places, axis)
+
+
+def require_bounds(findings: dict[str, _accuracy.Finding]) -> None:
+    for name, (error, bound) in findings.items():
+        if not error <= bound:
+            raise WrongResult(f"{name} is off by {error:.1e}, beyond {bound:g}")
 
 
 def _require_near(name: str, found: np.ndarray, exact: np.ndarray, bound: float) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,8 @@ import pynorm
 from benchmarks.contest import Call, Passes, WrongResult
 from benchmarks.norms import floor
 from benchmarks.norms.cases import EPS, Arrays, Norm, as_numpy
-from benchmarks.norms.contenders import functions
+from benchmarks.norms.contenders import functions, plain_arrays
+from benchmarks.norms.contest import require_bounds
 from pynorm._verify import _accuracy
 
 _CHECKED_VALUES = 2**24  # the reference takes no more, from the start of axis 0
@@ -49,12 +49,8 @@ class Controlled:
         return tensors
 
 
-def _arrays(tensors: Arrays) -> dict[str, Any]:
-    return {name: each if each.is_cuda else as_numpy(each) for name, each in tensors.items()}
-
-
 def _ours(case: Controlled, tensors: Arrays) -> Passes:
-    arrays = _arrays(tensors)
+    arrays = plain_arrays(tensors)
     if case.control not in ("stats", "moments"):
         return functions(pynorm, case.norm, arrays)
     operator = getattr(pynorm, case.norm.operator)
@@ -100,7 +96,7 @@ class ControlledContest:
         plain = [case.norm.tensors(self.device, seed) for seed in range(len(self.sets))]
         if case.control == "moments":
             return [Passes(floor.passes(case.norm, each, streaming=True).forward) for each in plain]
-        return [functions(pynorm, case.norm, _arrays(each)) for each in plain]
+        return [functions(pynorm, case.norm, plain_arrays(each)) for each in plain]
 
     def check(self, contender: str, modes: tuple[str, ...], is_ours: bool) -> float | None:
         if contender == "geometric":
@@ -125,9 +121,7 @@ class ControlledContest:
                 arguments["stats"] = pynorm.moments(operator, arrays["x"], **norm.options()).stats
             call = norm.operator, arguments, arrays["dy"], None
             found = _accuracy.judge(*call, _accuracy.run(*call, *transfers))
-        for name, (error, bound) in found.items():
-            if not error <= bound:
-                raise WrongResult(f"{name} is off by {error:.1e}, beyond {bound:g}")
+        require_bounds(found)
         return None
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
