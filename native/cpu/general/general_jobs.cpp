@@ -1,6 +1,7 @@
 // The steps of the general kernels' two directions, between the sums of cells and their results.
 #include <cmath>
 
+#include "cpu/channel/channel_tiling.h"
 #include "cpu/runtime/caching.h"
 #include "cpu/runtime/drivers.h"
 #include "general_schedule.h"
@@ -71,9 +72,7 @@ class Job {
   // Gives each cell the value of its statistic. `to` may be `values`.
   PerCell spread(const double* values, double* to, const GeneralTask& task) const {
     if (group_ == 1) return {values, task.unit.cells.begin};
-    for (int64_t i = statistics_of(task).count - 1; i >= 0; --i) {
-      std::fill_n(to + i * group_, group_, double{values[i]});
-    }
+    repeat_each(values, statistics_of(task).count, group_, to);
     return {to, task.unit.cells.begin};
   }
 
@@ -105,15 +104,13 @@ class ForwardJob : Job {
 
     const double spare = p_.x.dtype == DType::float64 ? 1 : 0x1p16;
     double* centre = task.spare[0];
-    double far = 0;
     for (int64_t i = 0; i < cells; ++i) {
       const double mean = first[i] / std::max(count[i], 1.0), excess = first[i] * mean;
       const double m2 = second[i] - excess;
       centre[i] = excess <= spare * m2 || !std::isfinite(mean) ? 0 : mean;
       first[i] = mean, second[i] = m2;
     }
-    for (int64_t i = 0; i < cells && far == 0; ++i) far = centre[i];
-    if (far == 0) return;
+    if (std::all_of(centre, centre + cells, [](double each) { return each == 0; })) return;
 
     tile.sums = cleared(task), tile.mean = {centre, task.unit.cells.begin};
     sum(kernels_.sum_deviations, p_, task, part, tile);
